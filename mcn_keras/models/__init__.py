@@ -1,0 +1,18 @@
+"""Architectures, the registry, and their weights."""
+
+from mcn_keras.models.backbones import VGG19, ResNet18, ResNeXt29
+from mcn_keras.models.depth_study import MCN, Baseline
+from mcn_keras.models.fast import MCNFast, MCNSmall
+from mcn_keras.models.registry import create_model, list_models
+
+__all__ = [
+    "MCN",
+    "VGG19",
+    "Baseline",
+    "MCNFast",
+    "MCNSmall",
+    "ResNeXt29",
+    "ResNet18",
+    "create_model",
+    "list_models",
+]

@@ -1,0 +1,77 @@
+"""Reading and writing `.keras` files, with their class names."""
+
+import json
+import os
+import tempfile
+import zipfile
+from pathlib import Path
+
+import keras
+
+from mcn_keras.layers import NamedClasses
+
+ModelOrPath = keras.Model | str | os.PathLike[str]
+
+# A model of stock layers has no layer to hold its class names, so they travel beside it.
+NAMES_MEMBER = "assets/class_names.json"
+
+
+def class_names_of(model: keras.Model) -> tuple[str, ...] | None:
+    """The names of a classifier's outputs, if it carries any."""
+    last = model.layers[-1]
+    if isinstance(last, keras.Model):
+        return class_names_of(last)
+    names = getattr(last if isinstance(last, NamedClasses) else model, "class_names", None)
+    return tuple(names) if names else None
+
+
+def load_model(model: ModelOrPath) -> keras.Model:
+    """Opens a `.keras` file or a run folder in Keras's safe mode. A model passes through."""
+    if isinstance(model, keras.Model):
+        return model
+    path = _model_file(Path(model).expanduser())
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # Keras reads weights straight from the archive, without checking its checksums.
+            if damaged := archive.testzip():
+                raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+            names = archive.read(NAMES_MEMBER) if NAMES_MEMBER in archive.namelist() else None
+        loaded = keras.models.load_model(path, compile=False, safe_mode=True)
+    except PermissionError:
+        raise
+    except Exception as error:
+        cause = str(error).split("Exception encountered:")[-1].strip().split("\n")[0][:400]
+        raise ValueError(f"{path} is damaged or is not a loadable Keras model: {cause}") from error
+    if names:
+        loaded.class_names = tuple(json.loads(names))
+    return loaded
+
+
+def save_model(model: keras.Model, path: Path) -> None:
+    """Writes a `.keras` file that appears whole or not at all."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as scratch:
+        draft = Path(scratch) / "model.keras"
+        model.save(draft)
+        if names := getattr(model, "class_names", None):
+            with zipfile.ZipFile(draft, "a") as archive:
+                archive.writestr(NAMES_MEMBER, json.dumps(list(names)))
+        draft.replace(path)
+
+
+def _model_file(path: Path) -> Path:
+    if (path / "model.keras").is_file():
+        return path / "model.keras"
+    if not path.exists():
+        raise FileNotFoundError(f"There is no model file {path}.")
+    if path.name == "saved_model.pb" or any(
+        any(path.glob(pattern)) for pattern in ("saved_model.pb", "*/saved_model.pb")
+    ):
+        raise ValueError(
+            f"{path} is a SavedModel, which is for TF Serving; Keras cannot load it as a model. "
+            "Pass the run's model.keras."
+        )
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder that holds no model.keras.")
+    if path.suffix != ".keras":
+        raise ValueError(f"{path} is not a .keras file.")
+    return path

@@ -1,0 +1,182 @@
+"""A model's graph as a flat list of calls, read through Keras's public interface."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import keras
+from keras import KerasTensor, tree
+
+
+def tensors_in(structure: Any) -> list[KerasTensor]:
+    return [item for item in tree.flatten(structure) if isinstance(item, KerasTensor)]
+
+
+@dataclass(eq=False)
+class Call:
+    """One use of a layer or operation. Its tensors are placeholders that only name the edges."""
+
+    operation: Any
+    args: Any
+    kwargs: dict[str, Any]
+    output: Any
+
+    @property
+    def inputs(self) -> list[KerasTensor]:
+        return tensors_in((self.args, self.kwargs))
+
+
+@dataclass
+class Graph:
+    input: Any
+    calls: list[Call]
+    output: Any
+
+    @cached_property
+    def _producers(self) -> dict[int, Call]:
+        return {id(tensor): call for call in self.calls for tensor in tensors_in(call.output)}
+
+    @cached_property
+    def _readers(self) -> Counter[int]:
+        return Counter(map(id, tensors_in([[call.inputs for call in self.calls], self.output])))
+
+    def producer(self, tensor: KerasTensor) -> Call | None:
+        return self._producers.get(id(tensor))
+
+    def readers(self, tensor: KerasTensor) -> int:
+        return self._readers[id(tensor)]
+
+    def new_input(self) -> Any:
+        return tree.map_structure(_input_like, self.input)
+
+    def replay(self, inputs: Any, apply: Callable[..., Any]) -> Any:
+        """Runs `apply(call, *args, **kwargs)` for each call, and returns the graph's output."""
+        values = dict(zip(map(id, tensors_in(self.input)), tree.flatten(inputs), strict=True))
+
+        def fill(structure: Any) -> Any:
+            return tree.map_structure(lambda item: values.get(id(item), item), structure)
+
+        for call in self.calls:
+            result = apply(call, *fill(call.args), **fill(call.kwargs))
+            values.update(
+                zip(map(id, tree.flatten(call.output)), tree.flatten(result), strict=True)
+            )
+        return fill(self.output)
+
+
+def is_graph(model: Any) -> bool:
+    """Whether it is a Functional model, or a Sequential one that knows its input."""
+    if isinstance(model, keras.Sequential):
+        return hasattr(model, "inputs")
+    return isinstance(model, keras.Model) and isinstance(model, keras.Function)
+
+
+def trace(model: keras.Model, expand: Callable[..., keras.Model | None] | None = None) -> Graph:
+    """The model's calls in order, with nested models opened. The model is not touched.
+
+    `expand(layer, *args)` may return a model to stand for that call.
+    """
+    if not is_graph(model):
+        raise ValueError(
+            "This needs a Functional model, or a Sequential one with an input shape: a subclassed "
+            f"or unbuilt model has no graph to read. Received: {type(model).__name__}"
+        )
+    calls: list[Call] = []
+
+    def visit(operation: Any, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs.get("inputs")
+        if isinstance(operation, keras.Sequential):
+            for layer in operation.layers:
+                x = visit(layer, x)
+            return x
+        nested = operation if is_graph(operation) else expand and expand(operation, x)
+        if not nested:
+            return _record(calls, operation, args, kwargs)
+        return _own_calls(nested).replay(x, lambda call, *a, **k: visit(call.operation, *a, **k))
+
+    source = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+    inputs = tree.map_structure(_input_like, source)
+    return Graph(inputs, calls, visit(model, inputs))
+
+
+def _own_calls(model: keras.Model) -> Graph:
+    calls: list[Call] = []
+    # A bare wrapper, because `clone_model` would rebuild a subclass and a compiled optimizer.
+    stubs = keras.models.clone_model(
+        keras.Model(model.input, model.output),
+        clone_function=lambda operation: operation,
+        call_function=lambda operation, *args, **kwargs: _record(calls, operation, args, kwargs),
+    )
+    return Graph(stubs.input, calls, stubs.output)
+
+
+class _Stub(keras.Operation):
+    """Gives placeholders an origin, since calling the real layer would add a node to it."""
+
+    spec: Any
+
+    def compute_output_spec(self, *inputs: KerasTensor) -> Any:
+        return tree.map_structure(lambda x: KerasTensor(x.shape, x.dtype), self.spec)
+
+
+def _record(calls: list[Call], operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    stub = _Stub()
+    stub.spec = operation.compute_output_spec(*args, **kwargs)
+    calls.append(Call(operation, args, kwargs, stub.symbolic_call(*tensors_in((args, kwargs)))))
+    return calls[-1].output
+
+
+def _input_like(tensor: KerasTensor) -> KerasTensor:
+    return keras.Input(batch_shape=tensor.shape, dtype=tensor.dtype, name=tensor.name)
+
+
+class Copier:
+    """Copies layers under names that are unique in one model."""
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+
+    def unique(self, name: str) -> str:
+        candidate, number = name, 1
+        while candidate in self._names:
+            number += 1
+            candidate = f"{name}_{number}"
+        self._names.add(candidate)
+        return candidate
+
+    def copy(self, operation: Any, **changes: Any) -> Any:
+        """A new layer with the same configuration but for `changes`, and no weights yet."""
+        if isinstance(operation, keras.layers.Lambda):
+            return operation  # It has no state, and its config would lose the function's globals.
+        config = operation.get_config() | changes | {"name": self.unique(operation.name)}
+        return type(operation).from_config(config)
+
+
+def set_weights(layer: Any, weights: list[Any]) -> None:
+    if weights:
+        layer.set_weights(weights)
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()
+
+
+def all_layers(model: keras.Model) -> Iterator[keras.layers.Layer]:
+    """The model's layers, with nested models opened."""
+    for layer in model.layers:
+        if isinstance(layer, keras.Model):
+            yield from all_layers(layer)
+        else:
+            yield layer
+
+
+@contextmanager
+def float32_policy() -> Iterator[None]:
+    """Layers made inside are float32, whatever the global policy."""
+    previous = keras.config.dtype_policy()
+    keras.config.set_dtype_policy("float32")
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(previous)

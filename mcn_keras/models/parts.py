@@ -1,0 +1,59 @@
+"""Pieces that several architectures share."""
+
+from typing import NamedTuple
+
+import keras
+from keras import KerasTensor, layers
+
+from mcn_keras.layers import BatchNorm
+from mcn_keras.layers.geometry import half_padding
+
+
+class Tap(NamedTuple):
+    """A feature map, and how many input pixels lie between two of its positions."""
+
+    tensor: KerasTensor
+    stride: int
+
+
+def scaled(filters: int, width: float) -> int:
+    return max(1, round(filters * width))
+
+
+def he_initializer() -> keras.initializers.Initializer:
+    return keras.initializers.VarianceScaling(2.0, "fan_out", "uniform")
+
+
+def conv(
+    x: KerasTensor, filters: int, name: str, size: int = 3, strides: int = 1, bias: bool = False
+) -> KerasTensor:
+    """A stock convolution, padded by half its kernel at any stride."""
+    padding = "same"
+    if strides > 1 and size > 1:
+        x = layers.ZeroPadding2D(half_padding((size, size)), name=f"{name}_pad")(x)
+        padding = "valid"
+    return layers.Conv2D(
+        filters,
+        size,
+        strides,
+        padding,
+        use_bias=bias,
+        kernel_initializer=he_initializer(),
+        name=name,
+    )(x)
+
+
+def norm_relu(x: KerasTensor, name: str, negative_slope: float = 0.0) -> KerasTensor:
+    x = BatchNorm(name=f"{name}_bn")(x)
+    return layers.ReLU(negative_slope=negative_slope, name=f"{name}_relu")(x)
+
+
+def conv_norm_relu(
+    x: KerasTensor, filters: int, name: str, size: int = 3, strides: int = 1, bias: bool = False
+) -> KerasTensor:
+    return norm_relu(conv(x, filters, name, size, strides, bias), name)
+
+
+def halve(x: KerasTensor, name: str) -> KerasTensor:
+    # "same" rounds odd sizes up, as the strided convolutions do, so every tap stays alignable.
+    return layers.MaxPooling2D(2, padding="same", name=name)(x)
