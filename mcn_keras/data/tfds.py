@@ -1,0 +1,101 @@
+"""Image classification datasets from TensorFlow Datasets."""
+
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mcn_keras.data.cache import cached_images
+from mcn_keras.data.dataset import ImageShape, Source, Split
+from mcn_keras.data.images import survey
+from mcn_keras.suggest import did_you_mean
+
+# name[/config][:version]. A "namespace:name" is left out, since it downloads code and runs it.
+NAME = re.compile(r"[a-z][a-z0-9_]*(/[\w.=-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?")
+LOCAL_DATA = "Local data works too: pass an .npz file or a folder of class folders."
+COLOUR_DIGITS = ("svhn_cropped", "cmaterdb")
+
+
+def tfds_source(name: str | Path) -> Source:
+    """A dataset by its name, downloaded if need be, or from the folder TFDS prepared it in."""
+    try:
+        import tensorflow  # noqa: F401
+        import tensorflow_datasets as tfds
+    except ImportError as error:
+        raise ImportError(
+            f"{name} is no file or folder, and reading it from TFDS needs {error.name}. {LOCAL_DATA}"
+        ) from error
+    builder = tfds.builder_from_directory(name) if isinstance(name, Path) else _builder(tfds, name)
+    image_key, label_key = _feature_keys(tfds, builder)
+    if not builder.is_prepared():
+        try:
+            config = tfds.download.DownloadConfig(try_download_gcs=False)
+            builder.download_and_prepare(download_config=config)
+        except Exception as error:
+            raise OSError(f"TFDS could not download {name}: {error}\n{LOCAL_DATA}") from error
+
+    def column(split: str, key: str, limit: int = -1) -> Iterator[Any]:
+        decoders = {image_key: tfds.decode.SkipDecoding()}
+        examples = builder.as_dataset(split=split, decoders=decoders).take(limit)
+        for batch in examples.map(lambda example: example[key]).batch(256).as_numpy_iterator():
+            yield from batch
+
+    notes, splits = [], {}
+    for split, aliases in (("train", ()), ("validation", ("valid", "val", "dev")), ("test", ())):
+        stored = next((s for s in (split, *aliases) if s in builder.info.splits), None)
+        if stored and next(column(stored, label_key, 1)) < 0:
+            notes.append(f"The {stored} split of {name} has no labels, and was left out.")
+        elif stored:
+            splits[split] = stored
+    if not splits:
+        raise ValueError(f"{name} has no labelled train or test split: {list(builder.info.splits)}")
+
+    def read(split: str, shape: ImageShape) -> Split:
+        stored = splits[split]
+        labels = np.fromiter(column(stored, label_key), "int32")
+        written = (Path(builder.data_dir) / "dataset_info.json").stat().st_mtime_ns
+        keys = [f"{stored}[{row}]:{written}" for row in range(len(labels))]
+        pixels = cached_images(
+            f"{builder.data_dir}:{stored}",
+            shape,
+            keys,
+            lambda: map(io.BytesIO, column(stored, image_key)),
+        )
+        return Split.whole(pixels, labels).subset(np.flatnonzero(labels >= 0))
+
+    features = builder.info.features
+    shape, colour = survey(map(io.BytesIO, column(next(iter(splits.values())), image_key, 64)))
+    if features[image_key].shape[-1] == 1:
+        shape = (*shape[:2], 1)
+    mirror = colour and builder.name not in COLOUR_DIGITS
+    names = tuple(features[label_key].names)
+    return Source(builder.name, names, shape, list(splits), read, True, mirror, notes)
+
+
+def _builder(tfds: Any, name: str) -> Any:
+    try:
+        return tfds.builder(name)
+    except tfds.core.registered.DatasetNotFoundError:
+        known = ["digits", *tfds.list_builders(with_community_datasets=False)]
+        raise FileNotFoundError(
+            f"{name!r} is no file, folder or TFDS dataset.{did_you_mean(name, known)}"
+        ) from None
+
+
+def _feature_keys(tfds: Any, builder: Any) -> tuple[str, str]:
+    features = builder.info.features
+    preferred = [key for key in builder.info.supervised_keys or () if isinstance(key, str)]
+    keys = []
+    for kind, usual in ((tfds.features.Image, "image"), (tfds.features.ClassLabel, "label")):
+        candidates = [*preferred, usual, *features.keys()]
+        found = [key for key in candidates if key in features and isinstance(features[key], kind)]
+        if not found:
+            raise ValueError(
+                f"{builder.name} is not an image classification dataset: it has no {usual} "
+                f"among its features {list(features.keys())}."
+            )
+        keys.append(found[0])
+    return keys[0], keys[1]
