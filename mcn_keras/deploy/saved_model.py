@@ -1,0 +1,90 @@
+"""The SavedModel's signatures. Importing this module imports TensorFlow."""
+
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+
+from mcn_keras.deploy import preprocess
+from mcn_keras.deploy.warmup import write_warmup
+from mcn_keras.models.outputs import as_probabilities, image_shape_of, labels_of, output_kind
+
+WARMUP_SIZE = 64
+
+
+def write_saved_model(folded: keras.Model, folder: str) -> None:
+    """Writes a folded model with its signatures and warm-up requests."""
+    kind, image_shape = output_kind(folded), image_shape_of(folded)
+    spec = folded.inputs[0]
+
+    # One function, traced once, that both signatures call.
+    @tf.function(autograph=False, input_signature=[tf.TensorSpec(spec.shape, spec.dtype)])
+    def network(x: tf.Tensor) -> tf.Tensor:
+        inputs = x if isinstance(folded.input, keras.KerasTensor) else _like(folded.input, x)
+        return tf.nest.flatten(folded(inputs, training=False))[0]
+
+    def answer(output: tf.Tensor) -> dict[str, tf.Tensor]:
+        if kind == "values":
+            return {"outputs": output}
+        probabilities = as_probabilities(output, kind)
+        class_id = tf.argmax(probabilities, axis=-1)
+        label = tf.gather(tf.constant(labels_of(folded)), class_id)
+        return {"probabilities": probabilities, "class_id": class_id, "label": label}
+
+    _refuse_xla(network.get_concrete_function().graph)
+    archive = keras.export.ExportArchive()
+    archive.track(folded)
+    if image_shape is None:
+        signature = tf.TensorSpec((None, *spec.shape[1:]), spec.dtype, "inputs")
+        archive.add_endpoint("serving_default", lambda inputs: answer(network(inputs)), [signature])
+        requests = {"serving_default": {"inputs": _example(spec.shape[1:], spec.dtype)}}
+    else:
+        height, width, channels = image_shape
+
+        def from_pixels(images: tf.Tensor) -> dict[str, tf.Tensor]:
+            return answer(network(tf.cast(preprocess.resize(images, height, width), spec.dtype)))
+
+        def read(contents: tf.Tensor) -> tf.Tensor:
+            return tf.cast(preprocess.read_image(contents, image_shape), spec.dtype)
+
+        def from_files(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
+            if height and width:
+                return answer(network(tf.map_fn(read, image_bytes, fn_output_signature=spec.dtype)))
+            # Each image keeps its own size, so they cannot share a batch.
+            one_by_one = tf.map_fn(
+                lambda contents: network(read(contents)[None])[0],
+                image_bytes,
+                fn_output_signature=tf.float32,
+            )
+            return answer(one_by_one)
+
+        pixels = tf.TensorSpec((None, None, None, channels), tf.float32, "images")
+        archive.add_endpoint("serving_default", from_pixels, [pixels])
+        files = tf.TensorSpec((None,), tf.string, "image_bytes")
+        archive.add_endpoint("serving_bytes", from_files, [files])
+        example = _example(image_shape, "uint8")
+        requests = {
+            "serving_default": {"images": tf.cast(example, tf.float32)},
+            "serving_bytes": {"image_bytes": tf.io.encode_jpeg(example[0])[None]},
+        }
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    archive.write_out(folder, options=options, verbose=False)
+    write_warmup(Path(folder), requests)
+
+
+def _like(structure: object, x: tf.Tensor) -> object:
+    return keras.tree.pack_sequence_as(structure, [x])
+
+
+def _example(shape: tuple[int | None, ...], dtype: str) -> tf.Tensor:
+    return tf.zeros([1, *(size or WARMUP_SIZE for size in shape)], dtype)
+
+
+def _refuse_xla(graph: tf.Graph) -> None:
+    for operation in graph.get_operations():
+        attributes = operation.node_def.attr
+        if "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b:
+            raise ValueError(
+                f"{operation.name} needs XLA, which TF Serving disables by default. Keras uses "
+                "XLA for channels-first convolutions, and for grouped 1-D and 3-D ones."
+            )

@@ -1,0 +1,104 @@
+"""One call of `model.fit`, as a plan lays it out."""
+
+import math
+import os
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import keras
+from keras import ops
+
+from mcn_keras.data import Dataset, Split
+from mcn_keras.data.batches import Batch, training_batches
+from mcn_keras.inference import inference_batch_size
+from mcn_keras.layers.convolution import Tensor
+from mcn_keras.models.heads import LOGITS
+from mcn_keras.training.device import computing_in
+from mcn_keras.training.recipes import Plan, make_optimizer
+
+History = dict[str, list[float]]
+INPUT_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 8)
+
+
+def fit(
+    model: keras.Model,
+    dataset: Dataset,
+    plan: Plan,
+    callbacks: Sequence[keras.callbacks.Callback] = (),
+) -> History:
+    """Trains a classifier in place. It keeps its dtype policy, and gains no optimizer."""
+    steps_per_epoch = len(dataset.train) // plan.batch_size
+    batches = training_batches(
+        dataset.train,
+        plan.batch_size,
+        plan.epochs,
+        plan.seed,
+        shift=plan.shift,
+        flip=plan.flip,
+        padding="constant" if plan.recipe == "paper" else "reflect",
+        threads=INPUT_THREADS,
+    )
+    validation = None
+    if len(dataset.validation):
+        validation = _InOrder(dataset.validation, inference_batch_size(dataset.image_shape))
+    # On probabilities, some backends clip the loss and lose the gradient of confident mistakes.
+    to_logits = keras.Model(model.input, model.get_layer(LOGITS).output)
+    with computing_in(plan.precision, model):
+        optimizer = make_optimizer(plan, steps_per_epoch)
+        if plan.precision == "mixed_float16":
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        to_logits.compile(
+            optimizer,
+            partial(cross_entropy, smoothing=plan.label_smoothing),
+            metrics=[keras.metrics.SparseCategoricalAccuracy("accuracy")],
+            jit_compile=plan.jit_compile,
+        )
+        history = to_logits.fit(
+            batches,
+            epochs=plan.epochs,
+            steps_per_epoch=steps_per_epoch,
+            validation_data=validation,
+            shuffle=False,
+            verbose=0,
+            callbacks=[_StopOnNonFiniteLoss(plan), *callbacks],
+        )
+    return history.history
+
+
+def cross_entropy(labels: Tensor, logits: Tensor, smoothing: float) -> Tensor:
+    one_hot = ops.one_hot(ops.cast(ops.reshape(labels, (-1,)), "int32"), logits.shape[-1])
+    return keras.losses.categorical_crossentropy(one_hot, logits, True, smoothing)
+
+
+class _InOrder(keras.utils.PyDataset):
+    def __init__(self, split: Split, batch_size: int) -> None:
+        super().__init__()
+        self.split, self.batch_size = split, batch_size
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.split) / self.batch_size)
+
+    def __getitem__(self, index: int) -> Batch:
+        positions = slice(index * self.batch_size, (index + 1) * self.batch_size)
+        return self.split.images(positions), self.split.labels[positions]
+
+
+class _StopOnNonFiniteLoss(keras.callbacks.Callback):
+    # Lets an accelerator start the next step without waiting for this one's loss.
+    async_safe = True
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self.plan = plan
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if not math.isfinite(logs["loss"]):
+            self.model.stop_training = True
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if not all(map(math.isfinite, logs.values())):
+            raise FloatingPointError(
+                f"The loss became non-finite in epoch {epoch + 1}, so training stopped and no "
+                f"model was saved. Try a learning rate below {self.plan.learning_rate:g}."
+            )

@@ -1,0 +1,139 @@
+"""The optimizers of the two recipes."""
+
+import math
+from typing import Any
+
+import keras
+from keras import ops
+
+from mcn_keras.layers.convolution import Tensor
+
+# Keller Jordan's quintic, which trades exact convergence for a steep start.
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+
+
+def orthogonalize(matrix: Tensor, dtype: str = "float32", steps: int = 3) -> Tensor:
+    """Keeps a matrix's singular vectors, and moves its singular values towards 1."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = ops.cast(matrix * ops.rsqrt(_squared_norm(matrix) + 1e-30), dtype)
+    a, b, c = NEWTON_SCHULZ
+    identity = ops.eye(min(matrix.shape), dtype=dtype)
+    for _ in range(steps):
+        gram = ops.matmul(ops.transpose(x), x) if tall else ops.matmul(x, ops.transpose(x))
+        polynomial = a * identity + b * gram + c * ops.matmul(gram, gram)
+        x = ops.matmul(x, polynomial) if tall else ops.matmul(polynomial, x)
+    return ops.cast(x, matrix.dtype)
+
+
+def _squared_norm(x: Tensor) -> Tensor:
+    return ops.sum(ops.square(x))
+
+
+@keras.saving.register_keras_serializable(package="mcn_keras")
+class Muon(keras.optimizers.Optimizer):
+    """Muon for convolution kernels that feed a normalisation, and Adam for all other weights.
+
+    A kernel turns along its orthogonalised momentum and keeps its norm, so `learning_rate` is a
+    step relative to the kernel's size and no weight decay is needed. (`keras.optimizers.Muon`
+    leaves convolutions to AdamW.)
+
+    Args:
+        learning_rate: The kernels' rate, or a schedule.
+        momentum: The kernels' Nesterov momentum.
+        adam_ratio: Adam's rate, as a multiple of `learning_rate`.
+        matmul_dtype: The precision of the orthogonalisation, for which bfloat16 is enough.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.1,
+        momentum: float = 0.6,
+        adam_ratio: float = 0.1,
+        matmul_dtype: str = "float32",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate=learning_rate, **kwargs)
+        if not 0 <= momentum < 1:
+            raise ValueError(f"`momentum` must be in [0, 1). Received: {momentum=}")
+        self.momentum, self.adam_ratio, self.matmul_dtype = momentum, adam_ratio, matmul_dtype
+
+    def build(self, variables: list[keras.Variable]) -> None:
+        if self.built:
+            return
+        super().build(variables)
+        self._momentums = [self.add_variable_from_reference(v, "momentum") for v in variables]
+        self._squares = [
+            None if self._is_kernel(v) else self.add_variable_from_reference(v, "square")
+            for v in variables
+        ]
+
+    @staticmethod
+    def _is_kernel(variable: Any) -> bool:
+        return len(variable.shape) > 2 and variable.shape[-1] > 1
+
+    def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
+        index = self._get_variable_index(variable)
+        gradient = ops.convert_to_tensor(gradient, variable.dtype, sparse=False)
+        rate = ops.cast(learning_rate, variable.dtype)
+        if self._is_kernel(variable):
+            self._turn_kernel(gradient, variable, rate, self._momentums[index])
+        else:
+            self._adam(gradient, variable, rate, self._momentums[index], self._squares[index])
+
+    def _turn_kernel(self, gradient: Tensor, kernel: Any, rate: Tensor, buffer: Any) -> None:
+        velocity = buffer * self.momentum + gradient
+        self.assign(buffer, velocity)
+        filters = kernel.shape[-1]
+        lookahead = ops.reshape(gradient + self.momentum * velocity, (-1, filters))
+        direction = ops.reshape(orthogonalize(lookahead, self.matmul_dtype), kernel.shape)
+        # The floor lets a kernel that starts at zero leave it.
+        squared = ops.maximum(_squared_norm(kernel), 1e-4)
+        moved = kernel - direction * (rate * ops.sqrt(squared) / math.sqrt(filters))
+        self.assign(kernel, moved * ops.sqrt(squared / (_squared_norm(moved) + 1e-30)))
+
+    def _adam(self, gradient: Tensor, variable: Any, rate: Tensor, mean: Any, square: Any) -> None:
+        step = ops.cast(self.iterations + 1, variable.dtype)
+        new_mean = 0.9 * mean + 0.1 * gradient
+        new_square = 0.99 * square + 0.01 * ops.square(gradient)
+        self.assign(mean, new_mean)
+        self.assign(square, new_square)
+        rate = rate * self.adam_ratio * ops.sqrt(1 - 0.99**step) / (1 - 0.9**step)
+        self.assign_sub(variable, rate * new_mean / (ops.sqrt(new_square) + 1e-7))
+
+    def get_config(self) -> dict[str, Any]:
+        own = {key: getattr(self, key) for key in ("momentum", "adam_ratio", "matmul_dtype")}
+        return super().get_config() | own
+
+
+@keras.saving.register_keras_serializable(package="mcn_keras")
+class NesterovSGD(keras.optimizers.Optimizer):
+    """PyTorch's Nesterov SGD, which the authors used.
+
+    Its L2 term passes through the momentum, and so acts ten times more strongly than the same
+    `weight_decay` does in `keras.optimizers.SGD`.
+    """
+
+    def __init__(
+        self, learning_rate: Any = 0.01, momentum: float = 0.9, l2: float = 0.0, **kwargs: Any
+    ) -> None:
+        super().__init__(learning_rate=learning_rate, **kwargs)
+        self.momentum, self.l2 = momentum, l2
+
+    def build(self, variables: list[keras.Variable]) -> None:
+        if self.built:
+            return
+        super().build(variables)
+        self._momentums = [self.add_variable_from_reference(v, "momentum") for v in variables]
+
+    def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
+        buffer = self._momentums[self._get_variable_index(variable)]
+        gradient = (
+            ops.convert_to_tensor(gradient, variable.dtype, sparse=False) + self.l2 * variable
+        )
+        velocity = buffer * self.momentum + gradient
+        self.assign(buffer, velocity)
+        rate = ops.cast(learning_rate, variable.dtype)
+        self.assign_sub(variable, rate * (gradient + self.momentum * velocity))
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"momentum": self.momentum, "l2": self.l2}

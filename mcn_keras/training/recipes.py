@@ -1,0 +1,101 @@
+"""The two recipes: what each chooses when the user does not, and its optimizer."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from mcn_keras.data import Dataset
+from mcn_keras.training.device import Device
+from mcn_keras.training.optimizers import Muon, NesterovSGD
+from mcn_keras.training.settings import Settings
+
+FAST_EPOCHS = {"mcn_small": 4, "mcn_fast": 8}
+FAST_EPOCHS_OTHERWISE = 20
+FEWEST_STEPS, MOST_EPOCHS = 400, 40
+PAPER_EPOCHS, PAPER_L2 = 300, 3.5e-3
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The settings that `fit` needs, with nothing left open."""
+
+    recipe: str
+    optimizer: str
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    label_smoothing: float
+    shift: int
+    flip: bool
+    seed: int
+    precision: str
+    jit_compile: bool
+
+    def resolve(self, settings: Settings) -> Settings:
+        chosen = {key: value for key, value in vars(self).items() if key != "optimizer"}
+        return replace(settings, **chosen)
+
+
+def make_plan(settings: Settings, dataset: Dataset, device: Device, family: str = "") -> Plan:
+    given = settings.given()
+    choose = _paper_choices if settings.recipe == "paper" else _fast_choices
+    values = {
+        "flip": dataset.mirror,
+        "precision": device.precision,
+        "jit_compile": device.jit_compile,
+        **choose(settings, dataset, family),
+    }
+    values |= {key: given[key] for key in Plan.__dataclass_fields__ if key in given}
+    values["batch_size"] = min(values["batch_size"], len(dataset.train))
+    if values["shift"] >= min(dataset.image_shape[:2]):
+        raise ValueError(f"shift={values['shift']} is too far for images of {dataset.image_shape}.")
+    return Plan(**values)
+
+
+def _paper_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str, Any]:
+    shared = {"batch_size": 100, "label_smoothing": 0.0, "shift": min(dataset.image_shape[:2]) // 8}
+    if family == "depth_study":
+        # The paper names no optimizer here. Its rate suits Adam, which the authors' script lists.
+        return shared | {"optimizer": "adam", "epochs": 250, "learning_rate": 1e-4}
+    return shared | {"optimizer": "sgd", "epochs": PAPER_EPOCHS, "learning_rate": 0.01}
+
+
+def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str, Any]:
+    count, (height, width, _) = len(dataset.train), dataset.image_shape
+    # Small datasets need small batches to get enough steps, and large images to fit in memory.
+    largest = min(256, count // 20, 2**21 // (height * width), 64 if family == "resnext29" else 256)
+    batch_size = min(settings.batch_size or 2 ** int(math.log2(max(largest, 16))), count)
+    steps_per_epoch = count // batch_size
+    epochs = settings.epochs or max(
+        FAST_EPOCHS.get(settings.model or "", FAST_EPOCHS_OTHERWISE),
+        min(math.ceil(FEWEST_STEPS / steps_per_epoch), MOST_EPOCHS),
+    )
+    # Muon's steps add up like a random walk, so their size falls with the root of their number.
+    rate = min(0.2, 3.0 / math.sqrt(epochs * steps_per_epoch))
+    if settings.weights and not settings.freeze_backbone:
+        rate /= 10  # Larger steps would wipe out what the weights have learnt.
+    return {
+        "optimizer": "muon",
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "learning_rate": float(f"{rate:.3g}"),
+        "label_smoothing": 0.2,
+        "shift": round(min(height, width) / (16 if epochs <= 12 else 8)),
+    }
+
+
+def make_optimizer(plan: Plan, steps_per_epoch: int) -> keras.optimizers.Optimizer:
+    schedules = keras.optimizers.schedules
+    if plan.optimizer == "adam":
+        return keras.optimizers.Adam(plan.learning_rate, epsilon=1e-8)
+    if plan.optimizer == "sgd":
+        # The authors' ten drops, at the same shares of a shorter or longer run.
+        drops = np.linspace(20, 280, 10).astype(int) * plan.epochs * steps_per_epoch / PAPER_EPOCHS
+        rates = [plan.learning_rate * 0.7**drop for drop in range(11)]
+        boundaries = [math.ceil(step) - 1 for step in drops]
+        return NesterovSGD(schedules.PiecewiseConstantDecay(boundaries, rates), l2=PAPER_L2)
+    schedule = schedules.PolynomialDecay(plan.learning_rate, plan.epochs * steps_per_epoch, 0.0)
+    return Muon(schedule, matmul_dtype="bfloat16" if "bfloat16" in plan.precision else "float32")

@@ -1,0 +1,3 @@
+from mcn_keras_cli import main
+
+main()

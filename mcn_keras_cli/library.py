@@ -1,0 +1,60 @@
+"""Loading `mcn_keras` quietly, and reporting its errors without a traceback."""
+
+import importlib.util
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+USER_ERRORS = (ValueError, OSError, ImportError, FloatingPointError, MemoryError)
+
+
+@contextmanager
+def library() -> Iterator[None]:
+    """Wraps a command's work. `MCN_DEBUG=1` brings back the start-up log and the traceback."""
+    if os.environ.get("MCN_DEBUG"):
+        yield
+        return
+    try:
+        _import_quietly()
+        yield
+    except BrokenPipeError:
+        raise  # The reader has gone, as with `| head`. Typer ends quietly.
+    except USER_ERRORS as error:
+        typer.echo(f"Error: {_describe(error)}", err=True)
+        raise typer.Exit(1) from None
+    except Exception as error:
+        typer.echo(f"Error: {type(error).__name__}: {error}", err=True)
+        typer.echo("Run again with MCN_DEBUG=1 to see where this happened.", err=True)
+        raise typer.Exit(1) from None
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, MemoryError):
+        return f"Out of memory. Try a smaller --batch-size or --image-size. {error}"
+    return str(error)
+
+
+def _import_quietly() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    if importlib.util.find_spec("tensorflow") is None and importlib.util.find_spec("jax"):
+        os.environ.setdefault("KERAS_BACKEND", "jax")
+    # TensorFlow writes its first lines straight to the descriptor, whatever the log level.
+    sys.stderr.flush()
+    screen, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, 2)
+    try:
+        from mcn_keras.training.device import detect_device
+
+        detect_device()
+    finally:
+        os.dup2(screen, 2)
+        os.close(screen)
+        os.close(null)
+    for name in ("tensorflow", "absl"):
+        logging.getLogger(name).setLevel(logging.ERROR)
