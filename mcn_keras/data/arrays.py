@@ -84,6 +84,12 @@ def array_source(given: Mapping[str, Any], name: str = "arrays") -> Source:
     for (x_key, x), (y_key, y) in zip(images.items(), labels.items(), strict=True):
         if len(x) != len(y):
             raise ValueError(f"{x_key} has {len(x)} images but {y_key} has {len(y)} labels.")
+    (first_key, first), *others = images.items()
+    for key, x in others:
+        if x.shape[1:3] != first.shape[1:3]:
+            raise ValueError(
+                f"{key} has images of size {x.shape[1:3]}, but {first_key} of {first.shape[1:3]}."
+            )
     named = "class_names" in arrays or any(y.dtype.kind == "U" for y in labels.values())
     class_names, labels = _number_classes(labels, arrays.get("class_names"))
 
@@ -91,7 +97,7 @@ def array_source(given: Mapping[str, Any], name: str = "arrays") -> Source:
         suffix = splits[split]
         return Split.whole(Conformed(images[f"x_{suffix}"], shape), labels[f"y_{suffix}"])
 
-    height, width, channels = next(iter(images.values())).shape[1:]
+    height, width, channels = first.shape[1:]
     shape = (height, width, min(channels, 3))
     # Grayscale sets are mostly handwriting and scans, where left and right matter.
     return Source(name, class_names, shape, list(splits), read, named, channels > 1, notes)

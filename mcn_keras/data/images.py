@@ -17,9 +17,11 @@ ImageFile = Path | IO[bytes]
 
 # Formats that Pillow decodes itself. EPS, which it hands to Ghostscript, is left out.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
-SUFFIXES = frozenset(
-    ".jpg .jpeg .jpe .jfif .png .webp .tif .tiff .bmp .gif .avif .ppm .pgm .heic .heif".split()
-)
+# HEIC cannot be read, but an iPhone's photos must be named as such, not skipped in silence.
+SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
+    *(".avif", ".ppm", ".pgm", ".heic", ".heif"),
+}
 MAX_PIXELS = 250_000_000
 LARGEST_DEFAULT_SIZE = 224
 DECODE_THREADS = min(os.cpu_count() or 1, 16)

@@ -26,16 +26,12 @@ def tfds_source(name: str | Path) -> Source:
         import tensorflow_datasets as tfds
     except ImportError as error:
         raise ImportError(
-            f"{name} is no file or folder, and reading it from TFDS needs {error.name}. {LOCAL_DATA}"
+            f"{name} is no file or folder, and TFDS needs {error.name}. {LOCAL_DATA}"
         ) from error
     builder = tfds.builder_from_directory(name) if isinstance(name, Path) else _builder(tfds, name)
     image_key, label_key = _feature_keys(tfds, builder)
     if not builder.is_prepared():
-        try:
-            config = tfds.download.DownloadConfig(try_download_gcs=False)
-            builder.download_and_prepare(download_config=config)
-        except Exception as error:
-            raise OSError(f"TFDS could not download {name}: {error}\n{LOCAL_DATA}") from error
+        _prepare(tfds, builder)
 
     def column(split: str, key: str, limit: int = -1) -> Iterator[Any]:
         decoders = {image_key: tfds.decode.SkipDecoding()}
@@ -73,6 +69,20 @@ def tfds_source(name: str | Path) -> Source:
     mirror = colour and builder.name not in COLOUR_DIGITS
     names = tuple(features[label_key].names)
     return Source(builder.name, names, shape, list(splits), read, True, mirror, notes)
+
+
+def _prepare(tfds: Any, builder: Any) -> None:
+    from tensorflow_datasets.core.download import downloader
+
+    # TFDS's own ten retries keep silent for over three minutes when the host is down.
+    retries, downloader.MAX_RETRIES = downloader.MAX_RETRIES, 2
+    try:
+        config = tfds.download.DownloadConfig(try_download_gcs=False)
+        builder.download_and_prepare(download_config=config)
+    except Exception as error:
+        raise OSError(f"TFDS could not download {builder.name}: {error}\n{LOCAL_DATA}") from error
+    finally:
+        downloader.MAX_RETRIES = retries
 
 
 def _builder(tfds: Any, name: str) -> Any:

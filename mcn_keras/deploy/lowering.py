@@ -7,8 +7,8 @@ import keras
 import numpy as np
 from keras import KerasTensor, layers
 
-from mcn_keras.layers import BatchNorm, GroupedConv2D, MCNBlock, NamedClasses
-from mcn_keras.layers.block import EXACT_EXPONENT
+from mcn_keras.layers import BatchNorm, FastConv2D, GroupedConv2D, MCNBlock, NamedClasses
+from mcn_keras.layers.activations import EXACT_EXPONENT
 from mcn_keras.layers.geometry import half_padding, matches_same_padding
 from mcn_keras.models.graph import set_weights
 
@@ -30,15 +30,15 @@ class _StockBlock:
     def __init__(self, block: MCNBlock) -> None:
         self.block, self.operators = block, block.get_operators()
         self.sigma, self.gamma, self.activation = block.sigma, block.gamma, block.activation
-        self.normalize = block.normalize
+        self.normalize, self.unpack = block.normalize, block.unpack
 
-    def apply(self, operator: str, x: KerasTensor) -> KerasTensor:
+    def apply(self, operator: str, x: KerasTensor, training: None = None) -> KerasTensor:
         strides = self.block.operator_strides["LW" if operator in ("L", "W") else operator]
         weights = [self.operators[operator], self.operators[f"{operator}_bias"]]
         x, padding = _pad(x, weights[0].shape[:-2], strides, f"{self.block.name}_{operator}")
         return _linear(x, weights, f"{self.block.name}_{operator}", strides, padding)
 
-    def apply_L_and_W(self, x: KerasTensor) -> list[KerasTensor]:
+    def apply_L_and_W(self, x: KerasTensor, training: None) -> list[KerasTensor]:
         return [self.apply("L", x), self.apply("W", x)]
 
     def apply_gamma(self, z: KerasTensor) -> KerasTensor:
@@ -63,16 +63,17 @@ class _StockBlock:
             return layers.ReLU()(x)
         return x if activation is keras.activations.linear else layers.Activation(activation)(x)
 
-    def norm(self, x: KerasTensor, training: bool | None) -> KerasTensor:
-        return _batch_norm(self.block.norm, x)
+    def norm(self, x: KerasTensor, training: None) -> KerasTensor:
+        return _stock_parent(self.block.norm, x)
 
 
 def _block(block: MCNBlock, inputs: Any) -> KerasTensor:
     return MCNBlock.call(cast(MCNBlock, _StockBlock(block)), inputs)
 
 
-def _batch_norm(norm: BatchNorm, x: KerasTensor) -> KerasTensor:
-    return _with_weights(layers.BatchNormalization.from_config(norm.get_config()), x, norm)
+def _stock_parent(layer: BatchNorm | FastConv2D, x: KerasTensor) -> KerasTensor:
+    stock = layers.BatchNormalization if isinstance(layer, BatchNorm) else layers.Conv2D
+    return _with_weights(stock.from_config(layer.get_config()), x, layer)
 
 
 def _activation(layer: NamedClasses, x: KerasTensor) -> KerasTensor:
@@ -156,7 +157,8 @@ def _with_weights(layer: layers.Layer, x: KerasTensor, source: Any) -> KerasTens
 
 REWRITES: dict[type, Any] = {
     MCNBlock: _block,
-    BatchNorm: _batch_norm,
+    BatchNorm: _stock_parent,
+    FastConv2D: _stock_parent,
     NamedClasses: _activation,
     GroupedConv2D: _our_grouped,
     layers.Conv2D: _stock_grouped,

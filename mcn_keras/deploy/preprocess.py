@@ -3,6 +3,8 @@
 import tensorflow as tf
 
 TIFF_MAGICS = (b"II*\x00", b"MM\x00*")
+# The bit depth and colour type in a PNG header.
+SHALLOW_GREY_PNG = (b"\x01\x00", b"\x02\x00", b"\x04\x00")
 ORIENTATION_TAG = 0x0112
 # Pillow's ITU-R 601 weights.
 LUMA = (19595 / 65536, 38470 / 65536, 7471 / 65536)
@@ -44,8 +46,10 @@ def _round(values: tf.Tensor) -> tf.Tensor:
 
 
 def _decode_on_white(contents: tf.Tensor) -> tf.Tensor:
+    # Asked for an alpha channel, TensorFlow garbles grey PNGs of under 8 bits.
+    is_shallow_grey = tf.reduce_any(tf.strings.substr(contents, 24, 2) == SHALLOW_GREY_PNG)
     image = tf.cond(
-        tf.strings.substr(contents, 1, 3) == b"PNG",
+        (tf.strings.substr(contents, 1, 3) == b"PNG") & ~is_shallow_grey,
         lambda: tf.io.decode_png(contents, 4),
         lambda: tf.io.decode_image(contents, expand_animations=False),
     )

@@ -8,20 +8,12 @@ import numpy as np
 from keras import ops
 
 from mcn_keras.layers import geometry
+from mcn_keras.layers.activations import bounded_exp, leaky_relu
 from mcn_keras.layers.batch_norm import BatchNorm
 from mcn_keras.layers.convolution import Tensor, convolve
 from mcn_keras.layers.geometry import PerAxis, Shape
 
 Activation = str | Callable[..., Any] | None
-
-EXACT_EXPONENT = 8.0
-
-
-def bounded_exp(exponent: Tensor) -> Tensor:
-    """`exp` up to 8. Beyond, it keeps rising smoothly towards e^9, which float16 can hold."""
-    # softsign(v) lies above v for v < 0 and below it for v > 0, so the minimum switches at 8.
-    ceiling = EXACT_EXPONENT + ops.softsign(exponent - EXACT_EXPONENT)
-    return ops.exp(ops.minimum(exponent, ceiling))
 
 
 @keras.saving.register_keras_serializable(package="mcn_keras")
@@ -105,25 +97,34 @@ class MCNBlock(keras.layers.Layer):
             self.norm = BatchNorm(dtype=self.dtype_policy, trainable=self.trainable, name="norm")
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        x, skip, x0 = _three(inputs, keras.tree.is_nested(inputs))
-        L_x, W_x = self.apply_L_and_W(x)
-        lower = ops.maximum(W_x, self.activate(self.sigma, self.apply("A", skip)))
+        x, skip, x0 = self.unpack(inputs)
+        L_x, W_x = self.apply_L_and_W(x, training)
+        lower = ops.maximum(W_x, self.activate(self.sigma, self.apply("A", skip, training)))
         if self.gamma is not None:
-            lower = ops.add(self.apply_gamma(self.apply("A_tilde", x0)), lower)
+            lower = ops.add(self.apply_gamma(self.apply("A_tilde", x0, training)), lower)
         y = ops.concatenate([L_x, lower], axis=-1)
         if self.normalize:
             y = self.activate(self.activation, self.norm(y, training=training))
         return y
 
-    # `call` computes through the next four methods. Folding supplies its own four, made of stock
+    # `call` computes through the next five methods. Folding supplies its own, made of stock
     # layers, and runs the same `call`.
 
-    def apply(self, operator: str, x: Tensor) -> Tensor:
-        kernel, bias = self._weights_of(operator)
-        return ops.add(convolve(x, kernel, self.operator_strides[operator]), bias)
+    def unpack(self, inputs: Any) -> tuple[Tensor, ...]:
+        x, skip, x0 = _three(inputs, keras.tree.is_nested(inputs))
+        # The sizes may differ from those at `build`, and a size of 1 would broadcast unnoticed.
+        size = geometry.strided_size(tuple(x.shape[1:-1]), self.operator_strides["LW"])
+        for name, tensor, operator in (("skip", skip, "A"), ("x0", x0, "A_tilde")):
+            if strides := self.operator_strides.get(operator):
+                geometry.aligning_strides(name, tuple(tensor.shape), size, strides)
+        return x, skip, x0
 
-    def apply_L_and_W(self, x: Tensor) -> list[Tensor]:
-        return ops.split(self.apply("LW", x), [self.linear_filters], axis=-1)
+    def apply(self, operator: str, x: Tensor, training: bool | None) -> Tensor:
+        kernel, bias = self._weights_of(operator)
+        return ops.add(convolve(x, kernel, self.operator_strides[operator], training), bias)
+
+    def apply_L_and_W(self, x: Tensor, training: bool | None) -> list[Tensor]:
+        return ops.split(self.apply("LW", x, training), [self.linear_filters], axis=-1)
 
     def apply_gamma(self, z: Tensor) -> Tensor:
         # The gradients of alpha and beta sum over every element, which overflows float16.
@@ -135,7 +136,7 @@ class MCNBlock(keras.layers.Layer):
 
     def activate(self, activation: Any, x: Tensor) -> Tensor:
         if activation is keras.activations.leaky_relu:
-            return ops.leaky_relu(x, self.negative_slope)
+            return leaky_relu(x, self.negative_slope)
         return activation(x)
 
     def build(self, input_shape: Any) -> None:

@@ -1,21 +1,73 @@
-"""How a linear operator is computed."""
+"""How a linear operator is computed: the same function by whichever path is fastest."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 from keras import ops
 
+from mcn_keras.layers import patches, spectral
 from mcn_keras.layers.geometry import half_padding, matches_same_padding
 
 Tensor = Any
 
+# What `fit` uses unless told otherwise.
+USUAL_BATCH = 32
 
-def convolve(x: Tensor, kernel: Tensor, strides: Sequence[int]) -> Tensor:
+
+def convolve(
+    x: Tensor, kernel: Tensor, strides: Sequence[int], training: bool | None = None
+) -> Tensor:
     """A channels-last convolution padded by half its kernel; on vectors, a matrix product."""
-    kernel_size = tuple(kernel.shape[:-2])
+    size, kernel_size = tuple(x.shape[1:-1]), tuple(kernel.shape[:-2])
     if not kernel_size:
         return ops.matmul(x, kernel)
-    padding = "same"
-    if not matches_same_padding(tuple(x.shape[1:-1]), kernel_size, strides):
-        x, padding = ops.pad(x, ((0, 0), *half_padding(kernel_size), (0, 0))), "valid"
-    return ops.conv(x, kernel, tuple(strides), padding, data_format="channels_last")
+    strides, margins = tuple(strides), half_padding(kernel_size)
+    use_same = matches_same_padding(size, kernel_size, strides)
+    if all(isinstance(n, int) for n in size):
+        # A server's batch, of unknown size, is often a single image.
+        batch = x.shape[0] if isinstance(x.shape[0], int) else USUAL_BATCH if training else 1
+        by_products = _on_cpu() and x.shape[-1] == kernel.shape[-2]
+        if by_products and max(strides) == 1 and spectral.is_faster(batch, size, kernel.shape):
+            return spectral.spectral_convolve(x, kernel)
+        taps, margins = zip(*map(_live_taps, size, kernel_size, strides), strict=True)
+        if any(tap != slice(0, k) for tap, k in zip(taps, kernel_size, strict=True)):
+            kernel, use_same = kernel[taps], False
+        if (
+            by_products
+            and max(kernel_size) > 1
+            and patches.is_faster(size, strides, kernel.shape[-1])
+        ):
+            return patches.patch_convolve(x, kernel, strides, tuple(first for first, _ in margins))
+    # Left to pad a shallow volume itself, oneDNN gets its bfloat16 kernel gradient wrong.
+    if len(size) == 3 and not (isinstance(size[0], int) and size[0] >= kernel_size[0]):
+        use_same = False
+    if not use_same:
+        x = ops.pad(x, ((0, 0), *margins, (0, 0)))
+    padding = "same" if use_same else "valid"
+    return ops.conv(x, kernel, strides, padding, data_format="channels_last")
+
+
+def _live_taps(n: int, k: int, stride: int) -> tuple[slice, tuple[int, int]]:
+    """Along one axis: the kernel taps that ever meet data, and the padding that they need.
+
+    Dropping the others saves work, and oneDNN leaves their bfloat16 gradients uninitialised.
+    """
+    before, last_start = (k - 1) // 2, (n - 1) // stride * stride
+    first, stop = max(0, before - last_start), min(k, n + before)
+    return slice(first, stop), (before - first, max(0, last_start + stop - before - n))
+
+
+@functools.cache
+def _on_cpu() -> bool:
+    """Accelerators' own convolutions beat anything made of matrix products here."""
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
+    if keras.backend.backend() == "jax":
+        import jax
+
+        return jax.default_backend() == "cpu"
+    return False

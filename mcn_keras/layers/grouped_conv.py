@@ -44,12 +44,14 @@ class GroupedConv2D(keras.layers.Layer):
         shape = (self.kernel_size, self.kernel_size, channels // self.groups, self.filters)
         self.kernel = self.add_weight(shape, self.kernel_initializer, name="kernel")
 
-    def call(self, x: Tensor) -> Tensor:
+    def call(self, x: Tensor, training: bool | None = None) -> Tensor:
         strides = (self.strides, self.strides)
         if keras.backend.backend() != "tensorflow":
             return convolve(x, self.kernel, strides)
         parts = zip(*(ops.split(t, self.groups, axis=-1) for t in (x, self.kernel)), strict=True)
-        return ops.concatenate([convolve(part, kernel, strides) for part, kernel in parts], axis=-1)
+        return ops.concatenate(
+            [convolve(part, kernel, strides, training) for part, kernel in parts], axis=-1
+        )
 
     def compute_output_shape(self, input_shape: geometry.Shape) -> geometry.Shape:
         size = geometry.strided_size(input_shape[1:-1], (self.strides, self.strides))

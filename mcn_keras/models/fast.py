@@ -21,7 +21,7 @@ def MCNFast(**options: Unpack[ModelOptions]) -> keras.Model:
 
 def _body(x, width, filters):
     a, b, c = (scaled(n, width) for n in filters)
-    x = _whiten(x, 2, 2)
+    x = _whiten(x, 2, 1 if min(x.shape[1] or 32, x.shape[2] or 32) < 16 else 2)
     x = conv_norm_relu(x, a, "stage1_conv1")
     x = conv_norm_relu(x, a, "stage1_conv2")
     for name, n in (("stage2", b), (f"{HEAD_PREFIX}stage3", c)):

@@ -152,6 +152,11 @@ class Copier:
         if isinstance(operation, keras.layers.Lambda):
             return operation  # It has no state, and its config would lose the function's globals.
         config = operation.get_config() | changes | {"name": self.unique(operation.name)}
+        if (
+            callable(activation := getattr(operation, "activation", None))
+            and "activation" in config
+        ):
+            config["activation"] = activation  # A user's own function cannot be found by name.
         return type(operation).from_config(config)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import keras
 from keras import KerasTensor, layers
 
-from mcn_keras.layers import BatchNorm
+from mcn_keras.layers import BatchNorm, FastConv2D
 from mcn_keras.layers.geometry import half_padding
 
 
@@ -27,12 +27,12 @@ def he_initializer() -> keras.initializers.Initializer:
 def conv(
     x: KerasTensor, filters: int, name: str, size: int = 3, strides: int = 1, bias: bool = False
 ) -> KerasTensor:
-    """A stock convolution, padded by half its kernel at any stride."""
+    """A convolution padded by half its kernel at any stride."""
     padding = "same"
     if strides > 1 and size > 1:
         x = layers.ZeroPadding2D(half_padding((size, size)), name=f"{name}_pad")(x)
         padding = "valid"
-    return layers.Conv2D(
+    return FastConv2D(
         filters,
         size,
         strides,

@@ -1,8 +1,9 @@
 """One call of `model.fit`, as a plan lays it out."""
 
+import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -55,7 +56,7 @@ def fit(
             jit_compile=plan.jit_compile,
         )
         history = to_logits.fit(
-            batches,
+            _with_static_shapes(batches, plan.epochs * steps_per_epoch),
             epochs=plan.epochs,
             steps_per_epoch=steps_per_epoch,
             validation_data=validation,
@@ -64,6 +65,25 @@ def fit(
             callbacks=[_StopOnNonFiniteLoss(plan), *callbacks],
         )
     return history.history
+
+
+def _with_static_shapes(batches: Iterator[Any], count: int) -> Any:
+    """Keras hides a generator's batch size from TensorFlow, and the fast paths depend on it."""
+    if keras.backend.backend() != "tensorflow":
+        return batches
+    import tensorflow as tf
+
+    first = next(batches)
+    arrays, remaining = keras.tree.flatten(first), itertools.chain([first], batches)
+
+    # `from_generator` would also retune the process's allocator, and slow every step.
+    def take(_: Tensor) -> Any:
+        dtypes = [array.dtype for array in arrays]
+        tensors = tf.numpy_function(lambda: keras.tree.flatten(next(remaining)), [], dtypes)
+        shaped = map(tf.ensure_shape, tensors, (array.shape for array in arrays))
+        return keras.tree.pack_sequence_as(first, list(shaped))
+
+    return tf.data.Dataset.range(count).map(tf.autograph.experimental.do_not_convert(take))
 
 
 def cross_entropy(labels: Tensor, logits: Tensor, smoothing: float) -> Tensor:

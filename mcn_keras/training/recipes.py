@@ -83,7 +83,7 @@ def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str
         "batch_size": batch_size,
         "learning_rate": float(f"{rate:.3g}"),
         "label_smoothing": 0.2,
-        "shift": round(min(height, width) / (16 if epochs <= 12 else 8)),
+        "shift": min(height, width) // 16 * (1 if epochs <= 12 else 2),
     }
 
 

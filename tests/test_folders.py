@@ -1,0 +1,155 @@
+import io
+import shutil
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from helpers import photo, write_folder
+from PIL import Image
+
+from mcn_keras.data import cache, load_dataset
+from mcn_keras.data.images import pixel_limit, read_image
+from mcn_keras.data.load import open_source
+
+
+def read(root, split="train"):
+    source = open_source(root)
+    images = source.read(split, source.image_shape)
+    return [source.class_names[label] for label in images.labels], images.images()
+
+
+def test_litter_changes_nothing(tmp_path):
+    images, _ = write_folder(tmp_path)
+    for folder in ("__MACOSX/a", ".ipynb_checkpoints", "a/.ipynb_checkpoints", "b/@eaDir"):
+        (tmp_path / folder).mkdir(parents=True)
+        photo().save(tmp_path / folder / "x.png")
+    for name in ("a/._000.png", "a/Thumbs.db", "b/notes.txt", ".DS_Store"):
+        (tmp_path / name).write_bytes(b"\x00\x05\x16\x07")
+    (tmp_path / "a" / "loop").symlink_to(tmp_path)
+    np.testing.assert_equal(read(tmp_path), (list("aaaaaabbbbbbcccccc"), images))
+
+
+def test_splits_in_any_case_map_labels_by_name(tmp_path):
+    write_folder(tmp_path / "Train")
+    write_folder(tmp_path / "VALID", ("a", "b"), each=2)
+    write_folder(tmp_path / "test", ("c",), each=3)
+    (tmp_path / "Train" / "a" / "2019").mkdir()
+    photo().save(tmp_path / "Train" / "a" / "2019" / "IMG.JPG", "jpeg")
+    dataset = load_dataset(tmp_path)
+    assert len(dataset.train) == 19
+    assert dataset.validation.labels.tolist() == [0, 0, 1, 1]
+    assert dataset.test.labels.tolist() == [2, 2, 2]
+
+
+def test_a_test_class_that_training_lacks_is_named(tmp_path):
+    write_folder(tmp_path / "train")
+    write_folder(tmp_path / "test", ("a", "zebra"))
+    with pytest.raises(ValueError, match="zebra"):
+        load_dataset(tmp_path)
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    write_folder(tmp_path, ("bus", "car", "train"))
+    assert load_dataset(tmp_path).class_names == ("bus", "car", "train")
+
+
+def test_unlabelled_test_images_are_left_out(tmp_path):
+    write_folder(tmp_path / "train")
+    (tmp_path / "test").mkdir()
+    photo().save(tmp_path / "test" / "1.png")
+    assert "no labels" in load_dataset(tmp_path).notes[0]
+
+
+def test_an_unsplit_folder_is_split_evenly_and_keeps_tiny_classes(tmp_path):
+    write_folder(tmp_path, each=20)
+    write_folder(tmp_path, ("rare",), each=1)
+    dataset = load_dataset(tmp_path)
+    splits = (dataset.train, dataset.validation, dataset.test)
+    assert sorted(row for split in splits for row in split.rows) == list(range(61))
+    assert [set(split.labels) for split in splits] == [{0, 1, 2, 3}, {0, 1, 2}, {0, 1, 2}]
+
+
+def test_names_from_macos_and_linux_are_one_class(tmp_path):
+    write_folder(tmp_path / "données" / "train", ("caf\u00e9", "猫"))
+    write_folder(tmp_path / "données" / "test", ("cafe\u0301", "猫"))
+    assert load_dataset(tmp_path / "données").class_names == ("caf\u00e9", "猫")
+
+
+def sideways(image):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return image.transpose(Image.Transpose.ROTATE_90), {"exif": exif}
+
+
+@pytest.mark.parametrize(
+    ("suffix", "prepare", "tolerance"),
+    [
+        ("webp", lambda image: (image, {"lossless": True}), 0),
+        ("tif", lambda image: (image, {}), 0),
+        ("bmp", lambda image: (image, {}), 0),
+        ("png", lambda image: (image.convert("RGBA"), {}), 0),
+        ("png", lambda image: (image.quantize(256), {}), 8),
+        ("jpg", lambda image: (image.convert("CMYK"), {"quality": 98}), 2),
+        ("jpg", sideways, 4),
+        ("png", sideways, 0),
+        ("tif", sideways, 0),
+    ],
+)
+def test_each_format_loads_as_a_person_sees_it(tmp_path, suffix, prepare, tolerance):
+    image, options = prepare(photo())
+    (tmp_path / "a").mkdir()
+    image.save(tmp_path / "a" / f"x.{suffix}", **options)
+    loaded = open_source(tmp_path).read("train", (60, 90, 3)).images()[0]
+    assert np.abs(loaded - np.asarray(photo(), int)).mean() <= tolerance
+
+
+def test_deep_and_transparent_images(tmp_path):
+    Image.fromarray(np.array([[0, 257 * 100, 65535]], "uint16")).save(tmp_path / "deep.png")
+    assert read_image(tmp_path / "deep.png", (1, 3, 3))[0, :, 1].tolist() == [0, 100, 255]
+    Image.fromarray(np.array([[[0, 0, 0, 0], [9, 9, 9, 255]]], "uint8")).save(tmp_path / "cut.png")
+    assert read_image(tmp_path / "cut.png", (1, 2, 1)).ravel().tolist() == [255, 9]
+
+
+def test_all_unreadable_files_are_named_at_once(tmp_path):
+    write_folder(tmp_path / "train")
+    write_folder(tmp_path / "test")
+    whole = (tmp_path / "train/a/000.png").read_bytes()
+    (tmp_path / "train/a/cut.png").write_bytes(whole[:100])
+    (tmp_path / "train/b/gone.png").symlink_to(tmp_path / "nowhere")
+    (tmp_path / "test/c/page.jpg").write_text("<html>")
+    with pytest.raises(ValueError, match=r"(?s)cut\.png.*gone\.png.*page\.jpg"):
+        load_dataset(tmp_path)
+
+
+def png_claiming(width, height):
+    def chunk(content):
+        return (
+            struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+        )
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 1, 0, 0, 0, 0)
+    return io.BytesIO(b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT"))
+
+
+def test_the_pixel_limit_is_read_from_the_header_and_lies_above_cameras():
+    with pixel_limit():
+        with pytest.raises(ValueError, match="20000x20000 is past the limit"):
+            read_image(png_claiming(20_000, 20_000), (8, 8, 3))
+        with pytest.raises(ValueError, match="truncated"):
+            read_image(png_claiming(16_320, 12_240), (8, 8, 3))
+
+
+def test_the_cache_decodes_only_what_changed(tmp_path, monkeypatch):
+    monkeypatch.setenv("MCN_CACHE_DIR", str(tmp_path / "cache"))
+    images, _ = write_folder(root := tmp_path / "photos")
+    decoded = []
+    monkeypatch.setattr(cache, "read_image", lambda f, s: decoded.append(f) or read_image(f, s))
+    read(root)
+    read(root)
+    assert len(decoded) == 18
+    shutil.copyfile(root / "c/017.png", root / "a/001.png")
+    (root / "a/000.png").unlink()
+    np.testing.assert_array_equal(read(root)[1], [images[17], *images[2:]])
+    assert decoded[18:] == [root / "a/001.png"]
+    assert len(list((tmp_path / "cache").rglob("*.pixels"))) == 1

@@ -1,0 +1,189 @@
+import csv
+import json
+import re
+import tomllib
+from dataclasses import replace
+
+import filelock
+import keras
+import numpy as np
+import pytest
+from helpers import array, small_arrays, write_folder
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import mcn_keras as mcn
+from mcn_keras.data.batches import training_batches
+from mcn_keras.training import Settings, fitting
+from mcn_keras.training.device import Device
+from mcn_keras.training.recipes import make_optimizer, make_plan
+from mcn_keras.training.settings import read_config
+
+CPU = Device("cpu", "test", "float32", False)
+
+
+def quick(out, model="mcn6", data=None, **options):
+    options = {"width": 1 / 16, "epochs": 2, "verbose": False} | options
+    return mcn.train(model, data or small_arrays(), out, **options)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_run_folder_agrees_with_itself(digits_run):
+    folder, dataset = digits_run.folder, mcn.load_dataset("digits")
+    metrics = json.loads((folder / "metrics.json").read_text())
+    assert metrics["test_accuracy"] > 0.95
+    assert (metrics["train_images"], metrics["epochs"]) == (1293, 6)
+
+    model = keras.models.load_model(folder / "model.keras")
+    assert {layer.compute_dtype for layer in model.layers} == {"float32"}
+    probabilities = model.predict(dataset.test.images(), verbose=0)
+    losses = keras.losses.sparse_categorical_crossentropy(dataset.test.labels, probabilities)
+    assert metrics["test_loss"] == pytest.approx(array(losses).mean(), 1e-4)
+    served = keras.layers.TFSMLayer(str(folder / "saved_model" / "1"), "serving_default")
+    served_classes = served(dataset.test.images().astype("float32"))["class_id"].numpy()
+    for classes in (probabilities.argmax(axis=1), served_classes):
+        assert (classes == dataset.test.labels).mean() == metrics["test_accuracy"]
+
+    with (folder / "history.csv").open() as file:
+        losses = [float(row["val_loss"]) for row in csv.DictReader(file)]
+    events = EventAccumulator(str(folder / "logs" / "validation")).Reload().Tensors("epoch_loss")
+    assert [event.tensor_proto.float_val[0] for event in events] == pytest.approx(losses)
+    assert len(losses) == 6
+
+
+def test_a_config_replays_its_run(digits_run, tmp_path):
+    config = digits_run.folder / "config.toml"
+    assert tomllib.loads(config.read_text())["record"]["versions"]["keras"] == keras.__version__
+    again = mcn.train(config=config, out=tmp_path, verbose=False)
+    assert again.settings == digits_run.settings
+    assert again.history["loss"] == pytest.approx(digits_run.history["loss"], 2e-2)
+
+
+def test_the_report_is_self_contained_and_keeps_text_as_text(tmp_path):
+    names = ["<script>alert(1)</script>", "$\\bad{$ [/b]", "猫"]
+    wrong_labels = np.roll(small_arrays()["y_test"], 4)
+    run = quick(tmp_path, data=small_arrays(class_names=names, y_test=wrong_labels), verbose=True)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "<script" not in page and "&lt;script&gt;" in page and "猫" in page
+    assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"}
+    assert page.count("<figure>") == round(12 * (1 - run.metrics["test_accuracy"])) > 0
+
+
+def test_a_finished_run_and_other_peoples_files_are_never_overwritten(digits_run, tmp_path):
+    (tmp_path / "config.toml").write_text("epochs = 1")
+    for folder, cause in ((digits_run.folder, "finished run"), (tmp_path, "not empty")):
+        before = contents(folder)
+        with pytest.raises(FileExistsError, match=cause):
+            quick(folder)
+        assert contents(folder) == before
+
+
+def test_a_folder_in_use_is_refused(tmp_path):
+    with filelock.FileLock(tmp_path / ".lock"), pytest.raises(FileExistsError, match="Another"):
+        quick(tmp_path)
+
+
+def test_a_non_finite_loss_stops_the_run_which_can_then_start_again(tmp_path):
+    with pytest.raises(FloatingPointError, match="non-finite in epoch"):
+        quick(tmp_path, recipe="paper", model="resnet18", learning_rate=1e30, epochs=50)
+    assert not (tmp_path / "model.keras").exists()
+    assert quick(tmp_path).metrics["epochs"] == 2
+
+
+def test_partial_training_moves_only_the_head(tmp_path):
+    first = quick(tmp_path / "full", "resnet18")
+    options = {"weights": tmp_path / "full" / "model.keras", "freeze_backbone": True, "width": None}
+    part = quick(tmp_path / "part", "resnet18_mcn", **options)
+    loaded = keras.models.load_model(part.folder / "model.keras")
+    backbone = [layer for layer in first.model.layers if not layer.name.startswith("head_")]
+    for layer in backbone:
+        np.testing.assert_equal(loaded.get_layer(layer.name).get_weights(), layer.get_weights())
+    assert array(loaded.get_layer("head_mcn1").norm.moving_mean).any()
+    with pytest.raises(ValueError, match="do not fit the backbone"):
+        quick(tmp_path / "other", "vgg19_mcn", **options)
+    with pytest.raises(ValueError, match="needs trained weights"):
+        quick(tmp_path / "other", freeze_backbone=True)
+    assert not (tmp_path / "other").exists()
+
+
+def test_folder_names_become_served_labels(tmp_path):
+    write_folder(tmp_path / "données", ("é", "猫", "z"), each=30)
+    run = quick(tmp_path / "résultat", "mcn_small", tmp_path / "données", epochs=15, width=0.25)
+    file = next((tmp_path / "données" / "猫").iterdir())
+    served = keras.layers.TFSMLayer(str(run.folder / "saved_model" / "1"), "serving_bytes")
+    label = served(keras.ops.array([file.read_bytes()]))["label"].numpy()[0].decode()
+    assert label == mcn.predict(run.folder, file)[0].label == "猫"
+
+
+@pytest.mark.every_backend
+@pytest.mark.parametrize("precision", ["float32", "mixed_bfloat16", "mixed_float16"])
+def test_fit_learns_at_each_precision(precision):
+    dataset = mcn.load_dataset(small_arrays())
+    model = mcn.create_model("mcn6", width=1 / 16, input_shape=(8, 8, 3), classes=3)
+    settings = Settings(
+        epochs=10, precision=precision, jit_compile=keras.backend.backend() == "jax"
+    )
+    history = fitting.fit(model, dataset, make_plan(settings, dataset, CPU))
+    assert history["accuracy"][-1] == 1
+    assert {layer.compute_dtype for layer in model.layers} == {"float32"}
+
+
+@pytest.mark.every_backend
+def test_fit_sees_the_pipelines_batches_in_order():
+    dataset = mcn.load_dataset(small_arrays(), validation_share=0)
+    model = mcn.create_model("mcn6", width=1 / 16, input_shape=(8, 8, 3), classes=3)
+    plan = make_plan(Settings(epochs=3, batch_size=8, learning_rate=0.0, flip=False), dataset, CPU)
+    history = fitting.fit(model, dataset, replace(plan, label_smoothing=0))
+    losses = [
+        array(keras.losses.sparse_categorical_crossentropy(y, model(x, training=True))).mean()
+        for x, y in training_batches(dataset.train, 8, 3, plan.seed)
+    ]
+    assert history["loss"] == pytest.approx(np.reshape(losses, (3, 4)).mean(axis=1), 1e-4)
+
+
+def test_the_paper_recipe_has_the_authors_settings():
+    dataset = mcn.load_dataset("digits", image_shape=(32, 32, 1))
+    plan = make_plan(Settings(recipe="paper"), dataset, CPU, "resnext29")
+    assert (plan.epochs, plan.batch_size, plan.shift, plan.label_smoothing) == (300, 100, 4, 0)
+    optimizer = make_optimizer(plan, steps_per_epoch=10)
+    assert (optimizer.l2, optimizer.momentum) == (3.5e-3, 0.9)
+    for step, drops in ((199, 0), (200, 1), (479, 1), (480, 2), (2799, 9), (2999, 10)):
+        optimizer.iterations.assign(step)
+        assert float(optimizer.learning_rate) == pytest.approx(0.01 * 0.7**drops)
+    plan = make_plan(Settings(recipe="paper"), dataset, CPU, "depth_study")
+    assert (plan.epochs, plan.learning_rate) == (250, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffepochs = 3\r\nbatch_size = 8\r\nflip = false",
+        'epochs = "3"\nbatch-size = 8.0\nFlip = "False"',
+    ],
+)
+def test_a_config_as_people_type_it(tmp_path, text):
+    (tmp_path / "c.toml").write_bytes(text.encode())
+    assert Settings(**read_config(tmp_path / "c.toml")) == Settings(
+        epochs=3, batch_size=8, flip=False
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("epoch = 3", "Did you mean 'epochs'"),
+        ("epochs = 2.5", "whole number"),
+        ("epochs = true", "whole number"),
+        ("epochs = 0", "between 1 and"),
+        ("learning_rate = nan", "at least 0"),
+        ('learning_rate = "0,1"', "must be a number"),
+        ('recipe = "quick"', "fast, paper"),
+        ("model = mcn8", "line 1"),
+    ],
+)
+def test_a_bad_config_names_the_cause(tmp_path, text, cause):
+    (tmp_path / "c.toml").write_text(text)
+    with pytest.raises(ValueError, match=rf"c\.toml.*{cause}"):
+        read_config(tmp_path / "c.toml")
