@@ -66,3 +66,11 @@ def test_bfloat16_gradients_hold_no_stale_memory(size, strides):
             ops.full((length,), np.nan)  # Leaves NaN in memory that is about to be reused.
         found.append(gradients(block, x, lambda y: ops.sum(ops.cast(y[..., :8], "float32")))[1][0])
     assert_close(found[1], found[0], 2e-2)
+
+
+def test_a_bfloat16_bias_gradient_counts_every_position():
+    block = MCNBlock(2, 2, normalize=False, dtype="mixed_bfloat16")
+    x = normal(64, 16, 16, 3)
+    block(x)
+    _, found = gradients(block, x, lambda y: ops.sum(ops.cast(y, "float32")))
+    assert found[1][:2].tolist() == [64 * 16 * 16] * 2

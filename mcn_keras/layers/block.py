@@ -10,7 +10,7 @@ from keras import ops
 from mcn_keras.layers import geometry
 from mcn_keras.layers.activations import bounded_exp, leaky_relu
 from mcn_keras.layers.batch_norm import BatchNorm
-from mcn_keras.layers.convolution import Tensor, convolve
+from mcn_keras.layers.convolution import Tensor, add_bias, convolve
 from mcn_keras.layers.geometry import PerAxis, Shape
 
 Activation = str | Callable[..., Any] | None
@@ -121,7 +121,7 @@ class MCNBlock(keras.layers.Layer):
 
     def apply(self, operator: str, x: Tensor, training: bool | None) -> Tensor:
         kernel, bias = self._weights_of(operator)
-        return ops.add(convolve(x, kernel, self.operator_strides[operator], training), bias)
+        return add_bias(convolve(x, kernel, self.operator_strides[operator], training), bias)
 
     def apply_L_and_W(self, x: Tensor, training: bool | None) -> list[Tensor]:
         return ops.split(self.apply("LW", x, training), [self.linear_filters], axis=-1)

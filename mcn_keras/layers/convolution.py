@@ -49,6 +49,12 @@ def convolve(
     return ops.conv(x, kernel, strides, padding, data_format="channels_last")
 
 
+def add_bias(x: Tensor, bias: keras.Variable) -> Tensor:
+    # `ops.add` picks TensorFlow's BiasAdd, whose gradient a CPU sums in bfloat16: over a batch of
+    # feature maps, most of it is rounded away.
+    return x + ops.convert_to_tensor(bias)
+
+
 def _live_taps(n: int, k: int, stride: int) -> tuple[slice, tuple[int, int]]:
     """Along one axis: the kernel taps that ever meet data, and the padding that they need.
 

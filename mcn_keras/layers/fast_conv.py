@@ -1,9 +1,8 @@
 """The zoo's plain convolution."""
 
 import keras
-from keras import ops
 
-from mcn_keras.layers.convolution import Tensor, convolve
+from mcn_keras.layers.convolution import Tensor, add_bias, convolve
 
 
 @keras.saving.register_keras_serializable(package="mcn_keras")
@@ -15,4 +14,4 @@ class FastConv2D(keras.layers.Conv2D):
         if options != ("same", (1, 1), (1, 1), 1, "channels_last"):
             return super().call(inputs)
         outputs = convolve(inputs, self.kernel, self.strides, training)
-        return self.activation(ops.add(outputs, self.bias) if self.use_bias else outputs)
+        return self.activation(add_bias(outputs, self.bias) if self.use_bias else outputs)

@@ -48,7 +48,7 @@ class Muon(keras.optimizers.Optimizer):
         self,
         learning_rate: Any = 0.1,
         momentum: float = 0.6,
-        adam_ratio: float = 0.1,
+        adam_ratio: float = 0.2,
         matmul_dtype: str = "float32",
         **kwargs: Any,
     ) -> None:
