@@ -8,23 +8,27 @@ from mcn_keras.data import load_dataset
 from mcn_keras.deploy import export, fold
 from mcn_keras.inference import evaluate, predict
 from mcn_keras.layers import MCNBlock
-from mcn_keras.models import create_model, list_models
+from mcn_keras.models import append_mcn, create_model, grow, list_models
 from mcn_keras.models.files import class_names_of
-from mcn_keras.training import train
+from mcn_keras.training import compare, train, train_deeper
 from mcn_keras.version import __version__
 
 __all__ = [
     "MCNBlock",
     "__version__",
+    "append_mcn",
     "class_names_of",
+    "compare",
     "create_model",
     "evaluate",
     "export",
     "fold",
+    "grow",
     "layers",
     "list_models",
     "load_dataset",
     "models",
     "predict",
     "train",
+    "train_deeper",
 ]

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from mcn_keras.data import Split
-from mcn_keras.data.batches import ordered_batches
+from mcn_keras.data.batches import Batch, filled_up, ordered_batches
 from mcn_keras.data.cache import UnreadableImages
 from mcn_keras.data.dataset import Source
 from mcn_keras.data.folders import image_files
@@ -20,6 +20,7 @@ from mcn_keras.data.load import DataSpec, open_source
 from mcn_keras.data.parallel import map_ahead
 from mcn_keras.models.files import ModelOrPath, class_names_of, load_model
 from mcn_keras.models.outputs import as_probabilities, image_shape_of, labels_of, output_kind
+from mcn_keras.models.views import over_views
 
 PathLike = str | os.PathLike[str]
 PIXELS_PER_BATCH = 256 * 32 * 32
@@ -27,7 +28,7 @@ PIXELS_PER_BATCH = 256 * 32 * 32
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Single-view accuracy and cross-entropy, and what they were computed from."""
+    """Accuracy and cross-entropy, and what they were computed from."""
 
     accuracy: float
     loss: float
@@ -45,24 +46,25 @@ class Prediction:
     probabilities: dict[str, float]
 
 
-def evaluate(model: ModelOrPath, data: DataSpec = "digits") -> Evaluation:
-    """Scores a model on the data's test split, or on the last split that the data has."""
+def evaluate(model: ModelOrPath, data: DataSpec = "digits", views: int = 1) -> Evaluation:
+    """Scores a model on the data's test split, or on the last split that the data has.
+
+    `views` is 1; 2, to average with the mirror image; or 6, to add one-pixel shifts of both.
+    """
     model, source = load_model(model), open_source(data)
     height, width, channels = _image_shape(model)
     shape = (height or source.image_shape[0], width or source.image_shape[1], channels)
     split = source.read(source.scored_split, shape)
-    split = replace(split, labels=_in_model_order(split.labels, source, model))
+    split = replace(split, labels=in_model_order(split.labels, source, model))
     notes = list(source.notes)
     if source.scored_split == "train":
         notes.append("There is no test split, so this counts any images that the model trained on.")
-    return replace(score(model, split), split=source.scored_split, notes=tuple(notes))
+    return replace(score(model, split, views), split=source.scored_split, notes=tuple(notes))
 
 
-def score(model: keras.Model, split: Split) -> Evaluation:
-    batch_size = min(inference_batch_size(split.images(slice(1)).shape[1:]), len(split))
-    kind, columns = output_kind(model), []
-    for images, labels in ordered_batches(split, batch_size):
-        probabilities = _probabilities(model, kind, images, batch_size)
+def score(model: keras.Model, split: Split, views: int = 1) -> Evaluation:
+    columns = []
+    for probabilities, labels in probability_batches(model, split, views):
         right = probabilities[np.arange(len(labels)), labels]
         columns.append((right, probabilities.argmax(axis=1), probabilities.max(axis=1)))
     right, predicted, confidence = map(np.concatenate, zip(*columns, strict=True))
@@ -71,16 +73,26 @@ def score(model: keras.Model, split: Split) -> Evaluation:
     return Evaluation(float(accuracy), float(loss), split.labels, predicted, confidence)
 
 
-def predict(model: ModelOrPath, paths: PathLike | Iterable[PathLike]) -> list[Prediction]:
+def probability_batches(model: keras.Model, split: Split, views: int = 1) -> Iterator[Batch]:
+    batch_size = min(inference_batch_size(split.images(slice(1)).shape[1:]), len(split))
+    for images, labels in ordered_batches(split, batch_size):
+        yield _probabilities(model, images, batch_size, views), labels
+
+
+def predict(
+    model: ModelOrPath, paths: PathLike | Iterable[PathLike], views: int = 1
+) -> list[Prediction]:
     """Classifies image files, and the images under folders."""
-    return list(predictions(model, paths))
+    return list(predictions(model, paths, views))
 
 
-def predictions(model: ModelOrPath, paths: PathLike | Iterable[PathLike]) -> Iterator[Prediction]:
+def predictions(
+    model: ModelOrPath, paths: PathLike | Iterable[PathLike], views: int = 1
+) -> Iterator[Prediction]:
     """`predict`, one by one. Unreadable files are named in an error after all the others."""
     files = _list_files([paths] if isinstance(paths, str | os.PathLike) else paths)
     model = load_model(model)
-    shape, labels, kind = _image_shape(model), labels_of(model), output_kind(model)
+    shape, labels = _image_shape(model), labels_of(model)
     batch_size = 1 if None in shape else min(inference_batch_size(shape), len(files))
     problems: list[str] = []
 
@@ -95,7 +107,7 @@ def predictions(model: ModelOrPath, paths: PathLike | Iterable[PathLike]) -> Ite
         readable = filter(None, map_ahead(read, files, DECODE_THREADS, chunk=8))
         while batch := list(itertools.islice(readable, batch_size)):
             names, images = zip(*batch, strict=True)
-            rows = _probabilities(model, kind, np.stack(images), batch_size)
+            rows = _probabilities(model, np.stack(images), batch_size, views)
             for file, row in zip(names, rows, strict=True):
                 yield Prediction(
                     file, labels[row.argmax()], dict(zip(labels, row.tolist(), strict=True))
@@ -108,10 +120,9 @@ def inference_batch_size(shape: tuple[int, ...]) -> int:
     return int(np.clip(PIXELS_PER_BATCH // (shape[0] * shape[1]), 8, 256))
 
 
-def _probabilities(model: keras.Model, kind: Any, images: np.ndarray, size: int) -> np.ndarray:
-    # Filling up the last batch saves compiling the model for a second shape.
-    full = np.pad(images, ((0, size - len(images)), (0, 0), (0, 0), (0, 0)))
-    output = as_probabilities(model.predict_on_batch(full), kind)
+def _probabilities(model: keras.Model, images: np.ndarray, size: int, views: int) -> np.ndarray:
+    full, kind = filled_up(images, size), output_kind(model)
+    output = over_views(lambda x: as_probabilities(model.predict_on_batch(x), kind), full, views)
     probabilities = keras.ops.convert_to_numpy(output)[: len(images)]
     if not np.isfinite(probabilities).all():
         raise FloatingPointError(f"{model.name!r} returns NaN: its weights are damaged.")
@@ -128,7 +139,7 @@ def _image_shape(model: keras.Model) -> tuple[Any, Any, int]:
     return shape
 
 
-def _in_model_order(labels: np.ndarray, source: Source, model: keras.Model) -> np.ndarray:
+def in_model_order(labels: np.ndarray, source: Source, model: keras.Model) -> np.ndarray:
     """Matches classes by name where the data and the model both have names, else by number."""
     known = labels_of(model)
     numbered = known == tuple(map(str, range(len(known))))

@@ -27,6 +27,22 @@ def tuning(help: str, *names: str, **bounds: Any) -> Any:
     return Option(*names, help=help, rich_help_panel="Chosen for you, unless given", **bounds)
 
 
+Data = Annotated[str, Option(help=DATA_HELP)]
+Out = Annotated[Path | None, Option(help="The run folder. Default: a new one in runs/.")]
+Seed = Annotated[int | None, Option(min=0, help="Default: 0.")]
+Limit = Annotated[int | None, Option(min=2, help="The most training images to use.")]
+Weights = Annotated[
+    str | None, Option(help="A .keras file or run folder to start from, or imagenet.")
+]
+Views = Annotated[int, Option(help="Test-time views to average: 1, 2 (mirror) or 6 (and shifts).")]
+Epochs = Annotated[int | None, tuning("Passes over the training images.", min=1)]
+ImageSize = Annotated[int | None, tuning("The side to resize images to.", min=4)]
+InputScale = Annotated[str | None, tuning("Your model's pixels: 0-255, 0-1, tf, torch or caffe.")]
+BatchSize = Annotated[int | None, tuning("Images in a step.", min=2)]
+LearningRate = Annotated[float | None, tuning("The starting rate.", min=0)]
+Flip = Annotated[bool | None, tuning("Mirror training images.", "--flip/--no-flip")]
+
+
 def _show_version(wanted: bool) -> None:
     if wanted:
         typer.echo(f"mcn-keras {version('mcn-keras')}")
@@ -44,27 +60,35 @@ def options(
 @app.command()
 def train(
     context: typer.Context,
-    model: Annotated[str | None, Option(help="A name from `mcn list`. Default: mcn_small.")] = None,
-    data: Annotated[str | None, Option(help=f"{DATA_HELP} Default: digits.")] = None,
-    out: Annotated[Path | None, Option(help="The run folder. Default: a new one in runs/.")] = None,
-    recipe: Annotated[Literal["fast", "paper"] | None, Option(help="Default: fast.")] = None,
-    seed: Annotated[int | None, Option(min=0, help="Default: 0.")] = None,
-    limit: Annotated[int | None, Option(min=2, help="The most training images to use.")] = None,
-    weights: Annotated[
-        str | None, Option(help="A .keras file or run folder to start from.")
+    model: Annotated[
+        str | None,
+        Option(
+            help="A name from `mcn list`, or your own .keras file to append an MCN head to. "
+            "Default: mcn_small, or for photos resnet18_mcn on ImageNet weights."
+        ),
     ] = None,
+    data: Annotated[str | None, Option(help=f"{DATA_HELP} Default: digits.")] = None,
+    out: Out = None,
+    recipe: Annotated[Literal["fast", "paper"] | None, Option(help="Default: fast.")] = None,
+    seed: Seed = None,
+    limit: Limit = None,
+    weights: Weights = None,
     freeze_backbone: Annotated[
-        bool | None, Option("--freeze-backbone", help="Train only the head.")
+        bool | None, Option(help="Train only the head. Default: only for your own model.")
+    ] = None,
+    fine_tune_epochs: Annotated[
+        int | None, Option(min=0, help="Further epochs with the frozen backbone unfrozen.")
     ] = None,
     config: Annotated[
         Path | None, Option(help="A TOML file of settings, such as a run's config.toml.")
     ] = None,
-    epochs: Annotated[int | None, tuning("Passes over the training images.", min=1)] = None,
-    image_size: Annotated[int | None, tuning("The side to resize images to.", min=4)] = None,
+    epochs: Epochs = None,
+    image_size: ImageSize = None,
+    input_scale: InputScale = None,
     width: Annotated[float | None, tuning("A factor on the model's channels.")] = None,
-    batch_size: Annotated[int | None, tuning("Images in a step.", min=2)] = None,
-    learning_rate: Annotated[float | None, tuning("The starting rate.", min=0)] = None,
-    flip: Annotated[bool | None, tuning("Mirror training images.", "--flip/--no-flip")] = None,
+    batch_size: BatchSize = None,
+    learning_rate: LearningRate = None,
+    flip: Flip = None,
     precision: Annotated[str | None, tuning("float32, mixed_bfloat16 or mixed_float16.")] = None,
 ) -> None:
     """Train a classifier, and write its model, SavedModel and report to a run folder."""
@@ -75,24 +99,69 @@ def train(
 
 
 @app.command()
-def evaluate(
-    model: ModelFile, data: Annotated[str, Option(help=DATA_HELP)], as_json: Json = False
+def grow(
+    context: typer.Context,
+    model: ModelFile,
+    data: Data,
+    out: Out = None,
+    max_blocks: Annotated[int, Option(min=1, help="The most blocks to add.")] = 4,
+    freeze_backbone: Annotated[bool | None, Option(help="Train only the new block.")] = None,
+    seed: Seed = None,
+    limit: Limit = None,
+    epochs: Annotated[int | None, tuning("Epochs for each block.", min=1)] = None,
+    input_scale: InputScale = None,
+    batch_size: BatchSize = None,
+    learning_rate: LearningRate = None,
+    flip: Flip = None,
 ) -> None:
+    """Add MCN blocks to a trained model for as long as they help on validation data."""
+    with library():
+        import mcn_keras as mcn
+
+        mcn.train_deeper(**context.params)
+
+
+@app.command()
+def compare(
+    context: typer.Context,
+    data: Data,
+    model: Annotated[
+        str | None, Option(help="Your own .keras file as the backbone. Default: ImageNet ResNet18.")
+    ] = None,
+    weights: Weights = None,
+    seeds: Annotated[int, Option(min=1, help="How many times to train each head.")] = 3,
+    limit: Limit = None,
+    epochs: Epochs = None,
+    image_size: ImageSize = None,
+    input_scale: InputScale = None,
+    flip: Flip = None,
+) -> None:
+    """Train an MCN head and three plain alternatives on a frozen backbone, and compare them."""
+    with library():
+        import mcn_keras as mcn
+
+        typer.echo(mcn.compare(**context.params))
+
+
+@app.command()
+def evaluate(model: ModelFile, data: Data, views: Views = 1, as_json: Json = False) -> None:
     """Score a model on the data's test split."""
     with library():
         import mcn_keras as mcn
 
-        result = mcn.evaluate(model, data)
+        result = mcn.evaluate(model, data, views)
         for note in result.notes:
             typer.echo(note, err=True)
-        count = len(result.labels)
+        count, figures = len(result.labels), {"accuracy": result.accuracy, "loss": result.loss}
         if as_json:
-            figures = {"accuracy": result.accuracy, "loss": result.loss}
-            typer.echo(json.dumps(figures | {"images": count, "split": result.split}))
-        else:
-            kind = "" if result.split == "train" else f" {result.split}"
             typer.echo(
-                f"Accuracy {result.accuracy:.2%}, loss {result.loss:.4f}, on {count:,}{kind} images."
+                json.dumps(figures | {"images": count, "split": result.split, "views": views})
+            )
+        else:
+            images = "images" if result.split == "train" else f"{result.split} images"
+            images += f", {views} views of each" if views > 1 else ""
+            typer.echo(
+                f"Accuracy {result.accuracy:.2%}, loss {result.loss:.4f}, on {count:,} {images}."
             )
 
 
@@ -100,13 +169,14 @@ def evaluate(
 def predict(
     model: ModelFile,
     paths: Annotated[list[Path], Argument(metavar="FILES_OR_FOLDERS...", help="The images.")],
+    views: Views = 1,
     as_json: Json = False,
 ) -> None:
     """Classify images."""
     with library():
         from mcn_keras.inference import predictions
 
-        for answer in predictions(model, paths):
+        for answer in predictions(model, paths, views):
             if as_json:
                 typer.echo(json.dumps(vars(answer) | {"path": str(answer.path)}))
             else:
@@ -126,12 +196,13 @@ def export(
     format: Annotated[
         str, Option(help="savedmodel, for TF Serving; or keras, which needs only Keras to load.")
     ] = "savedmodel",
+    views: Views = 1,
 ) -> None:
     """Write a folded copy of a model for serving."""
     with library():
         import mcn_keras as mcn
 
-        typer.echo(f"Wrote {mcn.export(model, destination, format)}")
+        typer.echo(f"Wrote {mcn.export(model, destination, format, views)}")
 
 
 @app.command("list")

@@ -62,7 +62,7 @@ def randomize(model, seed=0, negative_scales=False):
     """Moves biases, scalars and statistics off their neutral starting values, as training does."""
     random = np.random.default_rng(seed)
     for weight in model.weights:
-        if len(weight.shape) > 1:
+        if len(weight.shape) > 1 or weight.name in ("mean", "variance", "count"):
             continue
         if weight.name in ("gamma", "moving_variance") or not weight.shape:
             value = random.uniform(0.5, 1.5, weight.shape)

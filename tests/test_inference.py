@@ -46,3 +46,19 @@ def test_predictions_come_in_order_and_bad_files_are_named_last(model, tmp_path)
     with pytest.raises(ValueError, match=r"broken\.jpg: not an image"):
         delivered.extend(mcn.inference.predictions(model, tmp_path))
     assert len(delivered) == 300
+
+
+def test_six_views_match_a_loop_in_evaluate_and_in_the_export(tmp_path):
+    layers = [keras.layers.Flatten(), keras.layers.Dense(3, "softmax")]
+    model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Rescaling(1 / 255), *layers])
+    images, labels = small_arrays()["x_test"].astype("float32"), small_arrays()["y_test"]
+    padded = np.pad(images, [(0, 0), (1, 1), (1, 1), (0, 0)], "reflect")
+    expected = sum(
+        weight * model(padded[:, at : at + 8, at : at + 8][:, :, ::step]).numpy()
+        for at, weight in ((0, 1 / 8), (1, 1 / 4), (2, 1 / 8))
+        for step in (1, -1)
+    )
+    loss = -np.log(expected[np.arange(12), labels]).mean()
+    assert mcn.evaluate(model, small_arrays(), views=6).loss == pytest.approx(loss, 1e-5)
+    served = keras.layers.TFSMLayer(str(mcn.export(model, tmp_path, views=6)), "serving_default")
+    np.testing.assert_allclose(served(images)["probabilities"], expected, rtol=1e-4)

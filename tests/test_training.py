@@ -187,3 +187,8 @@ def test_a_bad_config_names_the_cause(tmp_path, text, cause):
     (tmp_path / "c.toml").write_text(text)
     with pytest.raises(ValueError, match=rf"c\.toml.*{cause}"):
         read_config(tmp_path / "c.toml")
+
+
+def test_probabilities_are_calibrated_despite_label_smoothing(digits_run):
+    result = mcn.evaluate(digits_run.model, "digits")
+    assert result.confidence.mean() == pytest.approx(result.accuracy, abs=0.03)

@@ -1,6 +1,7 @@
 """The input pipeline of every backend: shuffled, shifted and mirrored uint8 batches."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -9,6 +10,32 @@ from mcn_keras.data.dataset import Split
 from mcn_keras.data.parallel import map_ahead
 
 Batch = tuple[np.ndarray, np.ndarray]
+
+
+class Draw(NamedTuple):
+    """One batch's images, and how each is augmented."""
+
+    positions: np.ndarray
+    offsets: np.ndarray
+    mirrored: np.ndarray
+
+
+def draws(
+    count: int, batch_size: int, epochs: int, seed: int, shift: int, flip: bool
+) -> Iterator[Draw]:
+    """`count // batch_size` full batches an epoch, which depend on the seed alone.
+
+    With `flip`, an image is mirrored in every other epoch, which shows both views sooner than
+    coin tosses would.
+    """
+    mirrored_first = np.random.default_rng(seed).random(count) < 0.5
+    for epoch in range(epochs):
+        random = np.random.default_rng([seed, epoch + 1])
+        order = random.permutation(count)
+        for start in range(0, count - batch_size + 1, batch_size):
+            positions = order[start : start + batch_size]
+            offsets = random.integers(0, 2 * shift + 1, (2, batch_size))
+            yield Draw(positions, offsets, (mirrored_first[positions] ^ bool(epoch % 2)) & flip)
 
 
 def training_batches(
@@ -22,28 +49,13 @@ def training_batches(
     padding: str = "reflect",
     threads: int = 1,
 ) -> Iterator[Batch]:
-    """`len(split) // batch_size` full batches an epoch, which depend on the seed alone.
+    """Shuffled batches, with each image moved by up to `shift` pixels and perhaps mirrored."""
 
-    Each image is moved by up to `shift` pixels. With `flip`, it is mirrored in every other
-    epoch, which shows both views sooner than coin tosses would.
-    """
-    mirrored_first = np.random.default_rng(seed).random(len(split)) < 0.5
+    def make(draw: Draw) -> Batch:
+        images = augment(split.images(draw.positions), draw.offsets, draw.mirrored, shift, padding)
+        return images, split.labels[draw.positions]
 
-    def plans() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        for epoch in range(epochs):
-            random = np.random.default_rng([seed, epoch + 1])
-            order = random.permutation(len(split))
-            for start in range(0, len(split) - batch_size + 1, batch_size):
-                positions = order[start : start + batch_size]
-                offsets = random.integers(0, 2 * shift + 1, (2, batch_size))
-                yield positions, offsets, (mirrored_first[positions] ^ bool(epoch % 2)) & flip
-
-    def make(plan: tuple[np.ndarray, np.ndarray, np.ndarray]) -> Batch:
-        positions, offsets, mirrored = plan
-        images = augment(split.images(positions), offsets, mirrored, shift, padding)
-        return images, split.labels[positions]
-
-    return map_ahead(make, plans(), threads)
+    return map_ahead(make, draws(len(split), batch_size, epochs, seed, shift, flip), threads)
 
 
 def augment(
@@ -68,3 +80,8 @@ def ordered_batches(split: Split, batch_size: int) -> Iterator[Batch]:
     for start in range(0, len(split), batch_size):
         positions = slice(start, start + batch_size)
         yield split.images(positions), split.labels[positions]
+
+
+def filled_up(images: np.ndarray, batch_size: int) -> np.ndarray:
+    """A last, short batch with blank images added, which saves compiling for a second shape."""
+    return np.pad(images, ((0, batch_size - len(images)), (0, 0), (0, 0), (0, 0)))

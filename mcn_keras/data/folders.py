@@ -55,7 +55,8 @@ def folder_source(root: Path) -> Source:
 
     everything = [file for files in first.values() for file in files]
     shape, colour = survey(everything[:: max(1, len(everything) // 64)])
-    return Source(root.resolve().name, class_names, shape, list(splits), read, True, colour, notes)
+    name, photos = root.resolve().name, len(everything)
+    return Source(name, class_names, shape, list(splits), read, True, colour, notes, photos)
 
 
 def _find_splits(root: Path, notes: list[str]) -> dict[str, FilesByClass]:

@@ -98,5 +98,5 @@ def survey(files: Iterable[ImageFile]) -> tuple[ImageShape, bool]:
                 continue  # Decoding names every unreadable file.
     if len(set(sizes)) == 1 and max(sizes[0]) <= LARGEST_DEFAULT_SIZE:
         return (sizes[0][1], sizes[0][0], 3), colour
-    side = min(statistics.median_low(map(max, sizes or [(1,)])), LARGEST_DEFAULT_SIZE)
+    side = min(statistics.median_low(map(max, sizes or [(1, 1)])), LARGEST_DEFAULT_SIZE)
     return (side, side, 3), colour

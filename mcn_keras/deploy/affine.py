@@ -6,13 +6,8 @@ import keras
 import numpy as np
 from keras import KerasTensor, layers
 
-from mcn_keras.models.graph import Call, Graph
+from mcn_keras.models.graph import LINEAR_LAYERS, Call, Graph
 
-LINEAR_LAYERS = (
-    *(layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D),
-    *(layers.DepthwiseConv1D, layers.DepthwiseConv2D),
-    *(layers.SeparableConv1D, layers.SeparableConv2D),
-)
 MONOTONIC_LAYERS = (layers.Maximum, layers.MaxPooling1D, layers.MaxPooling2D, layers.MaxPooling3D)
 
 

@@ -12,6 +12,7 @@ import keras
 from mcn_keras.deploy.folding import fold, simplify
 from mcn_keras.models.files import ModelOrPath, load_model, save_model
 from mcn_keras.models.outputs import check_single_path
+from mcn_keras.models.views import check_views
 from mcn_keras.suggest import did_you_mean
 
 FORMATS = ("savedmodel", "keras")
@@ -20,12 +21,15 @@ _WRITE_WITH_TENSORFLOW = """
 import sys
 from mcn_keras.deploy.saved_model import write_saved_model
 from mcn_keras.models.files import load_model
-write_saved_model(load_model(sys.argv[1]), sys.argv[2])
+write_saved_model(load_model(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
 """
 
 
 def export(
-    model: ModelOrPath, destination: str | os.PathLike[str], format: str = "savedmodel"
+    model: ModelOrPath,
+    destination: str | os.PathLike[str],
+    format: str = "savedmodel",
+    views: int = 1,
 ) -> Path:
     """Writes the folded model, and returns the path of what it wrote.
 
@@ -35,15 +39,19 @@ def export(
             its next numbered version. For `"keras"`, a new `.keras` file, or a folder to hold
             `model.keras`.
         format: `"savedmodel"`, or `"keras"` for a file that loads without this package.
+        views: How many test-time views a SavedModel averages: 1, 2 or 6.
     """
+    check_views(views)
     format, path = format.lower().replace("_", ""), Path(destination).expanduser()
     if format not in FORMATS:
         raise ValueError(
             f"The format must be one of {FORMATS}, not {format!r}.{did_you_mean(format, FORMATS)}"
         )
+    if format == "keras" and views > 1:
+        raise ValueError("Test-time views can be built only into a SavedModel.")
     if format == "keras":
         return _export_keras(model, path if path.suffix == ".keras" else path / "model.keras")
-    return _export_saved_model(model, path)
+    return _export_saved_model(model, path, views)
 
 
 def has_tensorflow() -> bool:
@@ -59,7 +67,7 @@ def _export_keras(model: ModelOrPath, path: Path) -> Path:
     return path
 
 
-def _export_saved_model(model: ModelOrPath, base: Path) -> Path:
+def _export_saved_model(model: ModelOrPath, base: Path, views: int) -> Path:
     if not has_tensorflow():
         raise ImportError("Writing a SavedModel needs TensorFlow: pip install tensorflow")
     if base.suffix == ".keras" or base.is_file():
@@ -79,13 +87,13 @@ def _export_saved_model(model: ModelOrPath, base: Path) -> Path:
         if keras.backend.backend() == "tensorflow":
             from mcn_keras.deploy.saved_model import write_saved_model
 
-            write_saved_model(folded, str(draft))
+            write_saved_model(folded, str(draft), views)
         else:
-            _write_in_new_process(folded, draft)
+            _write_in_new_process(folded, draft, views)
         return _publish(draft, base)
 
 
-def _write_in_new_process(folded: keras.Model, draft: Path) -> None:
+def _write_in_new_process(folded: keras.Model, draft: Path, views: int) -> None:
     """Other backends export through XLA, which TF Serving disables; a process has one backend."""
     source = draft.with_name("folded.keras")
     save_model(folded, source)
@@ -94,7 +102,7 @@ def _write_in_new_process(folded: keras.Model, draft: Path) -> None:
         "CUDA_VISIBLE_DEVICES": "-1",
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
-    command = [sys.executable, "-c", _WRITE_WITH_TENSORFLOW, source, draft]
+    command = [sys.executable, "-c", _WRITE_WITH_TENSORFLOW, str(source), str(draft), str(views)]
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     if result.returncode:
         cause = result.stderr.strip().rpartition("\n")[-1]

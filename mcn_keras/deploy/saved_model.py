@@ -8,30 +8,37 @@ import tensorflow as tf
 from mcn_keras.deploy import preprocess
 from mcn_keras.deploy.warmup import write_warmup
 from mcn_keras.models.outputs import as_probabilities, image_shape_of, labels_of, output_kind
+from mcn_keras.models.views import over_views
 
 WARMUP_SIZE = 64
 
 
-def write_saved_model(folded: keras.Model, folder: str) -> None:
+def write_saved_model(folded: keras.Model, folder: str, views: int = 1) -> None:
     """Writes a folded model with its signatures and warm-up requests."""
     kind, image_shape = output_kind(folded), image_shape_of(folded)
     spec = folded.inputs[0]
 
-    # One function, traced once, that both signatures call.
-    @tf.function(autograph=False, input_signature=[tf.TensorSpec(spec.shape, spec.dtype)])
-    def network(x: tf.Tensor) -> tf.Tensor:
-        inputs = x if isinstance(folded.input, keras.KerasTensor) else _like(folded.input, x)
-        return tf.nest.flatten(folded(inputs, training=False))[0]
+    if views > 1 and image_shape is None:
+        raise ValueError(f"Test-time views need images, but the model takes {spec.shape}.")
 
-    def answer(output: tf.Tensor) -> dict[str, tf.Tensor]:
+    # One function, traced once, that both signatures and all views call.
+    @tf.function(autograph=False, input_signature=[tf.TensorSpec(spec.shape, spec.dtype)])
+    def one_view(x: tf.Tensor) -> tf.Tensor:
+        inputs = keras.tree.pack_sequence_as(folded.input, [x])
+        output = keras.tree.flatten(folded(inputs, training=False))[0]
+        return output if kind == "values" else as_probabilities(output, kind)
+
+    def network(x: tf.Tensor) -> tf.Tensor:
+        return over_views(lambda view: one_view(tf.cast(view, spec.dtype)), x, views)
+
+    def answer(probabilities: tf.Tensor) -> dict[str, tf.Tensor]:
         if kind == "values":
-            return {"outputs": output}
-        probabilities = as_probabilities(output, kind)
+            return {"outputs": probabilities}
         class_id = tf.argmax(probabilities, axis=-1)
         label = tf.gather(tf.constant(labels_of(folded)), class_id)
         return {"probabilities": probabilities, "class_id": class_id, "label": label}
 
-    _refuse_xla(network.get_concrete_function().graph)
+    _refuse_xla(one_view.get_concrete_function().graph)
     archive = keras.export.ExportArchive()
     archive.track(folded)
     if image_shape is None:
@@ -42,14 +49,14 @@ def write_saved_model(folded: keras.Model, folder: str) -> None:
         height, width, channels = image_shape
 
         def from_pixels(images: tf.Tensor) -> dict[str, tf.Tensor]:
-            return answer(network(tf.cast(preprocess.resize(images, height, width), spec.dtype)))
+            return answer(network(preprocess.resize(images, height, width)))
 
         def read(contents: tf.Tensor) -> tf.Tensor:
-            return tf.cast(preprocess.read_image(contents, image_shape), spec.dtype)
+            return preprocess.read_image(contents, image_shape)
 
         def from_files(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
             if height and width:
-                return answer(network(tf.map_fn(read, image_bytes, fn_output_signature=spec.dtype)))
+                return answer(network(tf.map_fn(read, image_bytes, fn_output_signature=tf.float32)))
             # Each image keeps its own size, so they cannot share a batch.
             one_by_one = tf.map_fn(
                 lambda contents: network(read(contents)[None])[0],
@@ -70,10 +77,6 @@ def write_saved_model(folded: keras.Model, folder: str) -> None:
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     archive.write_out(folder, options=options, verbose=False)
     write_warmup(Path(folder), requests)
-
-
-def _like(structure: object, x: tf.Tensor) -> object:
-    return keras.tree.pack_sequence_as(structure, [x])
 
 
 def _example(shape: tuple[int | None, ...], dtype: str) -> tf.Tensor:

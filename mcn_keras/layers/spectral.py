@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
-
 MOST_POSITIONS = 256
 MOST_TRANSFORMED_WEIGHTS = 2**27
 # What moving one transformed activation or weight through memory costs, in multiply-adds.

@@ -1,5 +1,6 @@
 """Architectures, the registry, and their weights."""
 
+from mcn_keras.models.append import append_mcn, grow
 from mcn_keras.models.backbones import VGG19, ResNet18, ResNeXt29
 from mcn_keras.models.depth_study import MCN, Baseline
 from mcn_keras.models.fast import MCNFast, MCNSmall
@@ -13,6 +14,8 @@ __all__ = [
     "MCNSmall",
     "ResNeXt29",
     "ResNet18",
+    "append_mcn",
     "create_model",
+    "grow",
     "list_models",
 ]

@@ -1,7 +1,6 @@
 """The keras.applications-style arguments that every constructor shares."""
 
 import math
-import os
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
@@ -9,13 +8,10 @@ from typing import Any, TypedDict
 import keras
 from keras import KerasTensor
 
-from mcn_keras.layers.geometry import positive_int
 from mcn_keras.models import heads
-from mcn_keras.models.files import class_names_of, load_model
-from mcn_keras.models.transfer import copy_weights
+from mcn_keras.models.transfer import Trained, Weights, copy_weights, means_imagenet, open_weights
 
 MAX_WIDTH = 16
-PIXEL_MEAN, PIXEL_SPREAD = 120.0, 64.0
 
 
 class ModelOptions(TypedDict, total=False):
@@ -23,19 +19,19 @@ class ModelOptions(TypedDict, total=False):
 
     Attributes:
         include_top: Whether to end in a classifier. Default `True`.
-        weights: `None`, or the path of a `.keras` or `.weights.h5` file.
+        weights: `None`, or a `.keras` or `.weights.h5` file, or for ResNet18 `"imagenet"`.
         input_tensor: A Keras tensor to build on, in place of a new input.
-        input_shape: `(height, width, channels)`; sizes may be `None`. Default `(32, 32, 3)`.
+        input_shape: `(height, width, channels)`; sizes may be `None`. Default: that of
+            `weights`, or `(32, 32, 3)`.
         pooling: Without the top: `None`, `"avg"` or `"max"`.
-        classes: The number of classes. Default 10.
+        classes: The number of classes. Default: that of `weights`, or 10.
         class_names: A name for each class, saved with the model. Sets `classes`.
         classifier_activation: Default `"softmax"`; `None` gives logits.
         width: A factor on every layer's channels. Default 1.
-        name: The model's name. Default: its name in the registry.
     """
 
     include_top: bool
-    weights: str | os.PathLike[str] | None
+    weights: Weights | None
     input_tensor: KerasTensor | None
     input_shape: Sequence[int | None] | None
     pooling: str | None
@@ -43,15 +39,14 @@ class ModelOptions(TypedDict, total=False):
     class_names: Sequence[str] | None
     classifier_activation: Any
     width: float
-    name: str | None
 
 
 def assemble(
     body: Callable[[KerasTensor, float], KerasTensor],
-    default_name: str,
+    name: str,
     *,
     include_top: bool = True,
-    weights: str | os.PathLike[str] | None = None,
+    weights: Weights | None = None,
     input_tensor: KerasTensor | None = None,
     input_shape: Sequence[int | None] | None = None,
     pooling: str | None = None,
@@ -59,9 +54,8 @@ def assemble(
     class_names: Sequence[str] | None = None,
     classifier_activation: Any = "softmax",
     width: float = 1.0,
-    name: str | None = None,
 ) -> keras.Model:
-    """Wraps `body(normalised images, width)` into a model that takes 0-255 pixels."""
+    """Wraps `body(0-255 images, width)` into a model."""
     if keras.config.image_data_format() != "channels_last":
         raise ValueError('These models need keras.config.image_data_format() == "channels_last".')
     if not (math.isfinite(width) and 0 < width <= MAX_WIDTH):
@@ -70,39 +64,37 @@ def assemble(
         raise ValueError(f'`pooling` must be None, "avg" or "max". Received: {pooling=}')
     if pooling and include_top:
         raise ValueError(f"`pooling` applies only with include_top=False. Received: {pooling=}")
-    if class_names and classes not in (None, len(class_names)):
-        raise ValueError(f"Received {len(class_names)} class names, but {classes=}")
+    if means_imagenet(weights):
+        raise ValueError(f"ImageNet weights exist for the resnet18 family only, not {name}.")
 
-    source = None if weights is None or _is_weights_file(weights) else load_model(weights)
-    if source is not None and not class_names:
-        source_names = class_names_of(source)
-        if source_names and classes in (None, len(source_names)):
-            class_names = source_names
-    classes = len(class_names) if class_names else 10 if classes is None else classes
+    source = open_weights(weights) if weights and not is_weights_file(weights) else None
+    if source:
+        if not class_names and classes in (None, source.classes):
+            classes, class_names = source.classes, source.class_names
+        if input_tensor is None:
+            input_shape = input_shape or source.input_shape
+    classes = heads.class_count(10 if classes is None and not class_names else classes, class_names)
 
     images = _input(input_tensor, input_shape)
-    x = keras.layers.Rescaling(1 / PIXEL_SPREAD, -PIXEL_MEAN / PIXEL_SPREAD, name="scale")(images)
-    x = body(x, width)
+    x = body(images, width)
     if include_top or pooling:
         x = heads.global_pool(x, pooling or "avg")
     if include_top:
-        x = heads.classifier(
-            x, positive_int("classes", classes), classifier_activation, class_names
-        )
+        x = heads.classifier(x, classes, classifier_activation, class_names)
     inputs = keras.utils.get_source_inputs(images)
-    model = keras.Model(inputs[0] if len(inputs) == 1 else inputs, x, name=name or default_name)
+    model = keras.Model(inputs[0] if len(inputs) == 1 else inputs, x, name=name)
 
-    if source is not None:
-        own = keras.Model(images, x) if input_tensor is not None else model
+    if source:
+        own = model if input_tensor is None else keras.Model(images, x, name=model.name)
         if untrained := copy_weights(source, own, class_names):
-            warnings.warn(f"{weights} has nothing for {untrained}: train them.", stacklevel=3)
-    elif weights is not None:
+            warnings.warn(f"The weights hold nothing for {untrained}: train them.", stacklevel=3)
+    elif weights:
         model.load_weights(weights)
     return model
 
 
-def _is_weights_file(weights: str | os.PathLike[str]) -> bool:
-    return os.fspath(weights).endswith(".weights.h5")
+def is_weights_file(weights: Weights) -> bool:
+    return not isinstance(weights, Trained) and str(weights).endswith(".weights.h5")
 
 
 def _input(tensor: KerasTensor | None, shape: Sequence[int | None] | None) -> KerasTensor:

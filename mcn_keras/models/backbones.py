@@ -1,14 +1,14 @@
 """VGG19, ResNet18 and ResNeXt29 in their CIFAR forms (the paper's Tables 1 and 2)."""
 
-from collections.abc import Callable
 from typing import Unpack
 
 import keras
 from keras import KerasTensor, layers
 
 from mcn_keras.layers import BatchNorm, GroupedConv2D
-from mcn_keras.models.assemble import ModelOptions, assemble
-from mcn_keras.models.heads import HEAD_PREFIX, HEADS, paper_head
+from mcn_keras.models import imagenet
+from mcn_keras.models.assemble import ModelOptions, assemble, is_weights_file
+from mcn_keras.models.heads import HEAD_PREFIX, HEADS, default_filters, paper_head, transfer_head
 from mcn_keras.models.parts import (
     Tap,
     conv,
@@ -16,43 +16,83 @@ from mcn_keras.models.parts import (
     halve,
     he_initializer,
     norm_relu,
+    normalize,
     scaled,
 )
+from mcn_keras.models.taps import Pooling
+from mcn_keras.models.transfer import open_weights
 
 CARDINALITY = 8
 
 
 def VGG19(head: str | None = None, **options: Unpack[ModelOptions]) -> keras.Model:
     """VGG19 with batch normalisation. `head` is `None`, `"conv"` or `"mcn"`."""
-    return _with_head("vgg19", _vgg19_stages, head, (128, 256), options)
+
+    def body(images: KerasTensor, width: float) -> KerasTensor:
+        x = _paper_top(head, _vgg19_stages(normalize(images), width), width)
+        # A head takes the place of the last pooling, which would leave it 1x1 maps.
+        return x if head else halve(x, f"{HEAD_PREFIX}max_pool")
+
+    return assemble(body, _name("vgg19", head), **options)
 
 
-def ResNet18(head: str | None = None, **options: Unpack[ModelOptions]) -> keras.Model:
-    """ResNet18 with a 3x3 stem. `head` is `None`, `"conv"` or `"mcn"`."""
-    return _with_head("resnet18", _resnet18_stages, head, (128, 256), options)
+def ResNet18(
+    head: str | None = None, *, stem: str | None = None, **options: Unpack[ModelOptions]
+) -> keras.Model:
+    """ResNet18. `head` is `None`, `"conv"` or `"mcn"`.
+
+    `stem` is `"cifar"`, the paper's 3x3 stem, or `"imagenet"`, which shrinks images four times
+    and takes the head of `append_mcn` in place of the paper's. Default: that of `weights`.
+    """
+    name, weights = _name("resnet18", head), options.get("weights")
+    if weights and not is_weights_file(weights):
+        options["weights"] = trained = open_weights(weights)
+        stem = stem or ("imagenet" if trained.has_imagenet_stem else "cifar")
+    if stem not in (None, "cifar", "imagenet"):
+        raise ValueError(f'`stem` must be "cifar" or "imagenet". Received: {stem=}')
+
+    def cifar_body(images: KerasTensor, width: float) -> KerasTensor:
+        x = conv_norm_relu(normalize(images), scaled(64, width), "stem")
+        return _paper_top(head, _resnet18_stages(x, width), width)
+
+    def imagenet_body(images: KerasTensor, width: float) -> KerasTensor:
+        if images.shape[-1] != 3:
+            raise ValueError(f"The ImageNet stem takes 3 channels. Received: {images.shape[1:]}")
+        x = normalize(images, imagenet.MEAN, imagenet.SPREAD)
+        x = conv_norm_relu(x, scaled(64, width), "stem", size=7, strides=2)
+        x = layers.MaxPooling2D(3, 2, name="stem_pool")(layers.ZeroPadding2D(name="stem_margin")(x))
+        *_, early, skip, last = _resnet18_stages(x, width)
+        if not head:
+            return last.tensor
+        x0 = Pooling((2, 2), (2, 2), "same", 2).apply(early.tensor, f"{HEAD_PREFIX}x0_pool")
+        taps = (Tap(last.tensor, 2), Tap(skip.tensor, 1), x0)
+        return transfer_head(head, taps, default_filters(last.tensor))
+
+    return assemble(imagenet_body if stem == "imagenet" else cifar_body, name, **options)
 
 
 def ResNeXt29(head: str | None = None, **options: Unpack[ModelOptions]) -> keras.Model:
     """ResNeXt29 8x64d. `head` is `None`, `"conv"` or `"mcn"`."""
-    return _with_head("resnext29", _resnext29_stages, head, (256, 1792), options)
+
+    def body(images: KerasTensor, width: float) -> KerasTensor:
+        return _paper_top(head, _resnext29_stages(normalize(images), width), width, (256, 1792))
+
+    return assemble(body, _name("resnext29", head), **options)
 
 
-def _with_head(
-    family: str,
-    stages: Callable[[KerasTensor, float], list[Tap]],
-    head: str | None,
-    head_filters: tuple[int, int],
-    options: ModelOptions,
-) -> keras.Model:
+def _name(family: str, head: str | None) -> str:
     if head not in HEADS:
         raise ValueError(f"`head` must be one of {HEADS}. Received: {head=}")
+    return f"{family}_{head}" if head else family
 
-    def body(x: KerasTensor, width: float) -> KerasTensor:
-        x = paper_head(head, stages(x, width), *(scaled(n, width) for n in head_filters))
-        # A head takes the place of VGG's last pooling, which would leave it 1x1 maps.
-        return halve(x, f"{HEAD_PREFIX}max_pool") if (family, head) == ("vgg19", None) else x
 
-    return assemble(body, f"{family}_{head}" if head else family, **options)
+def _paper_top(
+    head: str | None, stages: list[Tap], width: float, filters: tuple[int, int] = (128, 256)
+) -> KerasTensor:
+    if not head:
+        return stages[-1].tensor
+    taps = (stages[-1], stages[-2], stages[-3])
+    return paper_head(head, taps, scaled(filters[0], width), scaled(filters[1], width))
 
 
 def _vgg19_stages(x: KerasTensor, width: float) -> list[Tap]:
@@ -67,7 +107,6 @@ def _vgg19_stages(x: KerasTensor, width: float) -> list[Tap]:
 
 
 def _resnet18_stages(x: KerasTensor, width: float) -> list[Tap]:
-    x = conv_norm_relu(x, scaled(64, width), "stem")
     taps = []
     for stage, filters in enumerate((scaled(n, width) for n in (64, 128, 256, 512)), start=1):
         for block in (1, 2):

@@ -8,7 +8,7 @@ from keras import KerasTensor
 
 from mcn_keras.models.assemble import ModelOptions, assemble
 from mcn_keras.models.heads import HEAD_PREFIX, wired_block
-from mcn_keras.models.parts import Tap, conv_norm_relu, halve, scaled
+from mcn_keras.models.parts import Tap, conv_norm_relu, halve, normalize, scaled
 
 LAYERS_PER_STAGE = {
     6: (1, 1, 1, 1, 1),
@@ -64,6 +64,7 @@ def _layer_counts(depth: int) -> tuple[int, ...]:
 
 
 def _first_stages(x: KerasTensor, layer_counts: tuple[int, ...], width: float) -> KerasTensor:
+    x = normalize(x)
     for stage, filters in enumerate((64, 128, 256), start=1):
         for number in range(1, layer_counts[stage - 1] + 1):
             x = conv_norm_relu(x, scaled(filters, width), f"stage{stage}_conv{number}")

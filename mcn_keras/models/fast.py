@@ -14,7 +14,14 @@ from keras import KerasTensor, layers
 from mcn_keras.layers import MCNBlock
 from mcn_keras.models.assemble import ModelOptions, assemble
 from mcn_keras.models.heads import HEAD_PREFIX
-from mcn_keras.models.parts import conv, conv_norm_relu, he_initializer, norm_relu, scaled
+from mcn_keras.models.parts import (
+    conv,
+    conv_norm_relu,
+    he_initializer,
+    norm_relu,
+    normalize,
+    scaled,
+)
 
 SMALLEST_TRIMMED_SIDE = 32
 # Small logits at the start, and small steps for the classifier, gain half a point in short runs.
@@ -32,10 +39,10 @@ def MCNFast(**options: Unpack[ModelOptions]) -> keras.Model:
 
 
 def _body(stage_filters: tuple[int, ...], x: KerasTensor, width: float) -> KerasTensor:
-    # Trimming the edges, 32 to 31, 15, 7 and 3, saves a quarter of the work. Small images need them.
+    # Trimming the edges, 32 to 31, 15, 7 and 3, saves work. Small images need them.
     trim = min(side or 0 for side in x.shape[1:3]) >= SMALLEST_TRIMMED_SIDE
     padding = "valid" if trim else "same"
-    x = _whiten(x, padding)
+    x = _whiten(normalize(x), padding)
     for name, filters in zip(
         ("stage1", "stage2", f"{HEAD_PREFIX}stage3"), stage_filters, strict=True
     ):

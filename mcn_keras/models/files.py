@@ -5,12 +5,13 @@ import os
 import tempfile
 import zipfile
 from pathlib import Path
+from typing import TypeAlias
 
 import keras
 
 from mcn_keras.layers import NamedClasses
 
-ModelOrPath = keras.Model | str | os.PathLike[str]
+ModelOrPath: TypeAlias = keras.Model | str | os.PathLike[str]
 
 # A model of stock layers has no layer to hold its class names, so they travel beside it.
 NAMES_MEMBER = "assets/class_names.json"

@@ -8,7 +8,16 @@ from functools import cached_property
 from typing import Any
 
 import keras
-from keras import KerasTensor, tree
+from keras import KerasTensor, layers, tree
+
+LINEAR_LAYERS = (
+    *(layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D),
+    *(layers.DepthwiseConv1D, layers.DepthwiseConv2D),
+    *(layers.SeparableConv1D, layers.SeparableConv2D),
+)
+
+Values = dict[int, Any]
+"""What each placeholder stands for, by its id."""
 
 
 def tensors_in(structure: Any) -> list[KerasTensor]:
@@ -52,19 +61,55 @@ class Graph:
     def new_input(self) -> Any:
         return tree.map_structure(_input_like, self.input)
 
-    def replay(self, inputs: Any, apply: Callable[..., Any]) -> Any:
-        """Runs `apply(call, *args, **kwargs)` for each call, and returns the graph's output."""
+    def run(self, inputs: Any, apply: Callable[..., Any], known: Values | None = None) -> Values:
+        """Runs `apply(call, *args, **kwargs)` for each call whose output is not yet `known`."""
         values = dict(zip(map(id, tensors_in(self.input)), tree.flatten(inputs), strict=True))
-
-        def fill(structure: Any) -> Any:
-            return tree.map_structure(lambda item: values.get(id(item), item), structure)
-
+        values |= known or {}
         for call in self.calls:
-            result = apply(call, *fill(call.args), **fill(call.kwargs))
-            values.update(
-                zip(map(id, tree.flatten(call.output)), tree.flatten(result), strict=True)
-            )
-        return fill(self.output)
+            keys = list(map(id, tree.flatten(call.output)))
+            if keys[0] not in values:
+                result = apply(call, *_fill(call.args, values), **_fill(call.kwargs, values))
+                values.update(zip(keys, tree.flatten(result), strict=True))
+        return values
+
+    def replay(self, inputs: Any, apply: Callable[..., Any], known: Values | None = None) -> Any:
+        """The output of `run`."""
+        return _fill(self.output, self.run(inputs, apply, known))
+
+    def shapes_for(self, input_shape: tuple[int, ...]) -> dict[int, tuple[int, ...]]:
+        """Each placeholder's shape, by its id, for an input of a given shape."""
+        source = KerasTensor(input_shape, tensors_in(self.input)[0].dtype)
+        values = self.run(source, lambda call, *a, **k: _output_spec(call.operation, a, k))
+        return {key: value.shape for key, value in values.items()}
+
+    def up_to(self, output: Any) -> "Graph":
+        """The part of the graph that computes `output`."""
+        needed, calls = set(map(id, tensors_in(output))), []
+        for call in reversed(self.calls):
+            if needed & set(map(id, tensors_in(call.output))):
+                needed.update(map(id, call.inputs))
+                calls.append(call)
+        return Graph(self.input, calls[::-1], output)
+
+    def trunk(self) -> Iterator[KerasTensor]:
+        """The tensors that every path from the input to the output passes through."""
+        unread = Counter({id(x): self.readers(x) for x in tensors_in(self.input)})
+        yield from tensors_in(self.input)
+        for call in self.calls:
+            outputs = tensors_in(call.output)
+            unread -= Counter(map(id, call.inputs))
+            if not unread and len(outputs) == 1:
+                yield outputs[0]
+            unread += Counter({id(x): self.readers(x) for x in outputs})
+
+
+def _fill(structure: Any, values: Values) -> Any:
+    return tree.map_structure(lambda item: values.get(id(item), item), structure)
+
+
+def _output_spec(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    spec = operation.compute_output_spec(*args, **kwargs)
+    return tree.map_structure(lambda x: KerasTensor(x.shape, x.dtype), spec)
 
 
 def is_graph(model: Any) -> bool:
@@ -119,12 +164,12 @@ class _Stub(keras.Operation):
     spec: Any
 
     def compute_output_spec(self, *inputs: KerasTensor) -> Any:
-        return tree.map_structure(lambda x: KerasTensor(x.shape, x.dtype), self.spec)
+        return self.spec
 
 
 def _record(calls: list[Call], operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     stub = _Stub()
-    stub.spec = operation.compute_output_spec(*args, **kwargs)
+    stub.spec = _output_spec(operation, args, kwargs)
     calls.append(Call(operation, args, kwargs, stub.symbolic_call(*tensors_in((args, kwargs)))))
     return calls[-1].output
 
@@ -147,17 +192,21 @@ class Copier:
         self._names.add(candidate)
         return candidate
 
-    def copy(self, operation: Any, **changes: Any) -> Any:
+    def copy(self, operation: Any, /, **changes: Any) -> Any:
         """A new layer with the same configuration but for `changes`, and no weights yet."""
         if isinstance(operation, keras.layers.Lambda):
             return operation  # It has no state, and its config would lose the function's globals.
-        config = operation.get_config() | changes | {"name": self.unique(operation.name)}
-        if (
-            callable(activation := getattr(operation, "activation", None))
-            and "activation" in config
-        ):
-            config["activation"] = activation  # A user's own function cannot be found by name.
-        return type(operation).from_config(config)
+        changes["name"] = self.unique(changes.get("name", operation.name))
+        try:
+            config = operation.get_config()
+            if "activation" in config and callable(getattr(operation, "activation", None)):
+                config["activation"] = operation.activation  # It may have no registered name.
+            return type(operation).from_config(config | changes)
+        except (NotImplementedError, TypeError) as error:
+            raise ValueError(
+                f"Layer {operation.name!r} cannot be copied: {type(operation).__name__} needs a "
+                "`get_config` that its constructor accepts."
+            ) from error
 
 
 def set_weights(layer: Any, weights: list[Any]) -> None:

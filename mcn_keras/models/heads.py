@@ -1,23 +1,29 @@
-"""What follows a backbone: MCN blocks or plain convolutions, then a classifier.
+"""What follows a backbone: MCN blocks, or the convolutions they are compared with; a classifier.
 
 Every layer made here is named `head_*`, which is how a head is told from its backbone.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 from keras import KerasTensor, layers
 
-from mcn_keras.layers import MCNBlock, NamedClasses
-from mcn_keras.models.parts import Tap, conv_norm_relu, he_initializer
+from mcn_keras.layers import BatchNorm, MCNBlock, NamedClasses
+from mcn_keras.layers.geometry import positive_int
+from mcn_keras.models.parts import Tap, conv, conv_norm_relu, he_initializer, norm_relu
 
 HEAD_PREFIX = "head_"
-LOGITS, PREDICTIONS = f"{HEAD_PREFIX}logits", f"{HEAD_PREFIX}predictions"
+POOL, LOGITS, PREDICTIONS = (HEAD_PREFIX + name for name in ("pool", "logits", "predictions"))
 HEADS = (None, "conv", "mcn")
+# The authors' 0.01 and 0.01 leave x0 almost unheard in a short run.
+LIVELY_GAMMA = {"alpha_initializer": 0.5, "beta_initializer": 1.0}
+
+Taps = tuple[Tap, Tap, Tap]
+"""`x`, `skip` and `x0`, in the order of a block's inputs."""
 
 
-def in_head(layer: keras.layers.Layer) -> bool:
+def in_head(layer: Any) -> bool:
     return bool(layer.name.startswith(HEAD_PREFIX))
 
 
@@ -35,25 +41,73 @@ def wired_block(x: Tap, skip: Tap, x0: Tap, name: str, strides: int = 1, **optio
     return Tap(block([x.tensor, skip.tensor, x0.tensor]), stride)
 
 
-def paper_head(
-    head: str | None, taps: Sequence[Tap], linear_filters: int, max_filters: int
-) -> KerasTensor:
-    """The authors' two-layer head on a backbone's last three stages; the second layer strides."""
-    x0, skip, x = taps[-3:]
-    for number, strides in enumerate((1, 2), start=1):
-        name = f"{HEAD_PREFIX}{head}{number}"
-        if head == "mcn":
-            filters = {"linear_filters": linear_filters, "max_filters": max_filters}
-            skip, x = x, wired_block(x, skip, x0, name, strides, **filters)
-        elif head == "conv":
-            tensor = conv_norm_relu(x.tensor, linear_filters + max_filters, name, strides=strides)
-            x = Tap(tensor, x.stride * strides)
+def _blocks(taps: Taps, forms: Sequence[dict[str, Any]], prefix: str) -> KerasTensor:
+    """A block for each form. Each takes the previous block's input as its `skip`."""
+    x, skip, x0 = taps
+    for number, form in enumerate(forms, start=1):
+        skip, x = x, wired_block(x, skip, x0, f"{prefix}mcn{number}", **form)
     return x.tensor
 
 
-def global_pool(x: KerasTensor, pooling: str) -> KerasTensor:
+def paper_head(head: str, taps: Taps, linear_filters: int, max_filters: int) -> KerasTensor:
+    """The authors' two layers, `"mcn"` or `"conv"`, of which the second strides."""
+    if head == "mcn":
+        filters = {"linear_filters": linear_filters, "max_filters": max_filters}
+        return _blocks(taps, [filters, filters | {"strides": 2}], HEAD_PREFIX)
+    x = conv_norm_relu(taps[0].tensor, linear_filters + max_filters, f"{HEAD_PREFIX}conv1")
+    return conv_norm_relu(x, linear_filters + max_filters, f"{HEAD_PREFIX}conv2", strides=2)
+
+
+def transfer_head(
+    head: str, taps: Taps, filters: int, blocks: int = 2, prefix: str = HEAD_PREFIX
+) -> KerasTensor:
+    """Our head for a trained backbone, whose `skip` and `x0` are at most twice the size of `x`.
+
+    `head` is `"mcn"`, or a control with as many weights: `"conv"`, two convolutions of `x`, or
+    `"conv_taps"`, two convolutions fed all three taps.
+    """
+    # Backbones' activations come in any scale, and `exp` needs a known one.
+    x, skip, x0 = (
+        Tap(BatchNorm(center=False, scale=False, name=f"{prefix}{name}_bn")(tap.tensor), tap.stride)
+        for name, tap in zip(("x", "skip", "x0"), taps, strict=True)
+    )
+    linear, lower = filters // 4, filters - filters // 4
+    if head == "mcn":
+        shared = {"linear_filters": linear, "max_filters": lower, "x0_kernel_size": 3}
+        first = shared | LIVELY_GAMMA | {"kernel_size": 1, "skip_kernel_size": 3}
+        later = shared | LIVELY_GAMMA | {"kernel_size": 3, "skip_kernel_size": 1}
+        return _blocks((x, skip, x0), [first] + [later] * (blocks - 1), prefix)
+
+    deep, middle, early = (tap.tensor.shape[-1] for tap in (x, skip, x0))
+    budget = deep * (filters + lower) + 9 * (middle + 2 * early) * lower + 9 * filters**2
+    reads = [(x, 3)] if head == "conv" else [(x, 1), (skip, 3), (x0, 3)]
+    fan_in = sum(tap.tensor.shape[-1] * size**2 for tap, size in reads)
+    filters = round((math.sqrt(fan_in**2 + 36 * budget) - fan_in) / 18)
+    parts = [
+        conv(tap.tensor, filters, f"{prefix}conv1_{number}", size, x.stride // tap.stride)
+        for number, (tap, size) in enumerate(reads, start=1)
+    ]
+    total = layers.Add(name=f"{prefix}conv1")(parts) if len(parts) > 1 else parts[0]
+    return conv_norm_relu(norm_relu(total, f"{prefix}conv1"), filters, f"{prefix}conv2")
+
+
+def default_filters(x: KerasTensor) -> int:
+    return min(max(x.shape[-1], 32), 512)
+
+
+def class_count(classes: int | None, names: Sequence[str] | None) -> int:
+    if names and (isinstance(names, str) or len(set(names)) < len(names)):
+        raise ValueError(f"`class_names` must be a list without repeats. Received: {names!r}")
+    if names and classes not in (None, len(names)):
+        raise ValueError(f"Received {len(names)} class names, but {classes=}")
+    return len(names) if names else positive_int("classes", classes)
+
+
+def global_pool(x: KerasTensor, pooling: str = "avg") -> KerasTensor:
+    if len(x.shape) == 2:
+        return x
     kind = {"avg": "Average", "max": "Max"}[pooling]
-    return getattr(layers, f"Global{kind}Pooling{len(x.shape) - 2}D")(name=f"{HEAD_PREFIX}pool")(x)
+    return getattr(layers, f"Global{kind}Pooling{len(x.shape) - 2}D")(name=POOL)(x)
 
 
 def classifier(
@@ -61,5 +115,9 @@ def classifier(
 ) -> KerasTensor:
     """A dense layer and its activation, in float32 under any policy."""
     logits = layers.Dense(classes, dtype="float32", name=LOGITS)(features)
+    return predictions(logits, activation, names)
+
+
+def predictions(logits: KerasTensor, activation: Any, names: Sequence[str] | None) -> KerasTensor:
     options = {"activation": activation, "dtype": "float32", "name": PREDICTIONS}
     return (NamedClasses(names, **options) if names else layers.Activation(**options))(logits)

@@ -3,12 +3,22 @@
 from typing import Any, Literal
 
 import keras
-from keras import ops
+from keras import KerasTensor, layers, ops
 
 from mcn_keras.models.files import class_names_of
-from mcn_keras.models.graph import all_layers, is_graph
+from mcn_keras.models.graph import (
+    LINEAR_LAYERS,
+    Call,
+    Copier,
+    Graph,
+    all_layers,
+    is_graph,
+    set_weights,
+    tensors_in,
+)
 from mcn_keras.models.heads import PREDICTIONS
 
+RESHAPING = (layers.Reshape, layers.Flatten, layers.Identity)
 OutputKind = Literal["softmax", "sigmoid", "logits", "values"]
 
 
@@ -31,7 +41,7 @@ def output_kind(model: keras.Model) -> OutputKind:
     """`"values"` where nothing marks the output as class scores: features, or a regression."""
     if len(model.outputs[0].shape) != 2:
         return "values"
-    last = list(all_layers(model))[-1]
+    last = next(x for x in reversed(list(all_layers(model))) if not isinstance(x, RESHAPING))
     activation = getattr(last, "activation", None)
     if activation is keras.activations.softmax or isinstance(last, keras.layers.Softmax):
         return "softmax"
@@ -54,3 +64,37 @@ def as_probabilities(output: Any, kind: OutputKind) -> Any:
     if kind not in ("softmax", "sigmoid"):
         output = ops.sigmoid(output) if binary else ops.softmax(output)
     return ops.concatenate([1 - output, output], axis=-1) if binary else output
+
+
+def open_activation(graph: Graph) -> tuple[Graph, KerasTensor]:
+    """The graph with its final activation as a call of its own, and what that activation reads.
+
+    Without one, that is the output. A feature map's activation counts only if it is a softmax
+    or a sigmoid.
+    """
+    output = tensors_in(graph.output)[0]
+    call = graph.producer(output)
+    while call and isinstance(call.operation, RESHAPING):
+        call = graph.producer(call.inputs[0])
+    if call is None:
+        return graph, output
+    layer = call.operation
+    activation = getattr(layer, "activation", None)
+    gives_probabilities = type(layer).__name__ in ("Softmax", "Sigmoid", "LogSoftmax")
+    gives_probabilities |= activation in (keras.activations.softmax, keras.activations.sigmoid)
+    if not gives_probabilities and len(output.shape) > 2:
+        return graph, output
+    if (gives_probabilities and activation is None) or isinstance(
+        layer, layers.Activation | layers.ReLU
+    ):
+        return graph, call.inputs[0]
+    if activation in (None, keras.activations.linear) or not isinstance(layer, LINEAR_LAYERS):
+        return graph, output
+    linear = Copier().copy(layer, activation=None)
+    linear.build(call.inputs[0].shape)
+    set_weights(linear, layer.get_weights())
+    inner = KerasTensor(call.output.shape, call.output.dtype)
+    outer = layers.Activation(activation, dtype=layer.dtype_policy, name=f"{layer.name}_activation")
+    pair = [Call(linear, call.args, call.kwargs, inner), Call(outer, (inner,), {}, call.output)]
+    calls = [new for old in graph.calls for new in (pair if old is call else [old])]
+    return Graph(graph.input, calls, graph.output), inner

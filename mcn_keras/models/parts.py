@@ -1,8 +1,9 @@
 """Pieces that several architectures share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 from keras import KerasTensor, layers
 
 from mcn_keras.layers import BatchNorm, FastConv2D
@@ -22,6 +23,12 @@ def scaled(filters: int, width: float) -> int:
 
 def he_initializer() -> keras.initializers.Initializer:
     return keras.initializers.VarianceScaling(2.0, "fan_out", "uniform")
+
+
+def normalize(images: KerasTensor, mean: Any = 120.0, spread: Any = 64.0) -> KerasTensor:
+    """Centres 0-255 pixels. The defaults suit photographs in general."""
+    scale, offset = np.divide(1, spread).tolist(), np.divide(-mean, spread).tolist()
+    return layers.Rescaling(scale, offset, name="scale")(images)
 
 
 def conv(

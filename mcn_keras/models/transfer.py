@@ -1,61 +1,94 @@
-"""Copying trained weights between models that share a backbone."""
+"""Trained weights, and copying them between models that share a backbone."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import keras
+import numpy as np
 
-from mcn_keras.models.files import class_names_of
-from mcn_keras.models.heads import in_head
+from mcn_keras.models import imagenet
+from mcn_keras.models.files import class_names_of, load_model
+from mcn_keras.models.heads import HEAD_PREFIX, LOGITS, in_head
+from mcn_keras.models.outputs import image_shape_of
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A trained model's arrays by layer name, in the model's order."""
+
+    name: str
+    layers: dict[str, list[np.ndarray]]
+    input_shape: tuple[Any, Any, int] | None
+    class_names: tuple[str, ...] | None = None
+
+    @property
+    def classes(self) -> int | None:
+        return len(self.layers[LOGITS][-1]) if LOGITS in self.layers else None
+
+    @property
+    def has_imagenet_stem(self) -> bool:
+        return "stem" in self.layers and self.layers["stem"][0].shape[0] == 7
+
+
+Weights = str | os.PathLike[str] | Trained
+
+
+def means_imagenet(weights: Weights | None) -> bool:
+    """Whether it is `"imagenet"`, or a local copy of that file or of its folder."""
+    if weights is None or isinstance(weights, Trained):
+        return False
+    path = Path(weights).expanduser()
+    return weights == "imagenet" or path.suffix == ".safetensors" or (path / imagenet.FILE).exists()
+
+
+def open_weights(weights: Weights) -> Trained:
+    if isinstance(weights, Trained):
+        return weights
+    if means_imagenet(weights):
+        path = imagenet.download() if weights == "imagenet" else Path(weights).expanduser()
+        found = imagenet.read_layers(path / imagenet.FILE if path.is_dir() else path)
+        return Trained("resnet18", found, (224, 224, 3))
+    model = load_model(weights)
+    found = {layer.name: layer.get_weights() for layer in model.layers if layer.weights}
+    return Trained(model.name, found, image_shape_of(model), class_names_of(model))
 
 
 def copy_weights(
-    source: keras.Model, target: keras.Model, class_names: Sequence[str] | None
+    source: Trained, target: keras.Model, class_names: Sequence[str] | None
 ) -> list[str]:
     """Copies by layer name, and returns the names of the layers left untrained.
 
     The whole backbone must fit. The head is copied up to its first layer that does not, since
     later ones would read features that they never saw; the classifier only for the same classes.
     """
-    stored = {layer.name: layer for layer in source.layers if layer.weights}
-    wanted = [layer for layer in target.layers if layer.weights]
-    backbone = [layer for layer in wanted if not in_head(layer)]
-    for layer in backbone:
-        if _shapes(stored.get(layer.name)) != _shapes(layer):
+    stored = {name: [array.shape for array in arrays] for name, arrays in source.layers.items()}
+    wanted = {x.name: [tuple(w.shape) for w in x.weights] for x in target.layers if x.weights}
+    backbone = [name for name in wanted | stored if not name.startswith(HEAD_PREFIX)]
+    for name in backbone:
+        if stored.get(name) != wanted.get(name):
             raise ValueError(
                 f"The weights of {source.name!r} do not fit the backbone of {target.name!r}: layer "
-                f"{layer.name!r} needs {_shapes(layer)} and the file has "
-                f"{_shapes(stored.get(layer.name)) or 'no such layer'}. The family, the width and "
-                "the images' channels must be the same."
+                f"{name!r} has {stored.get(name, 'nothing')} in the file and "
+                f"{wanted.get(name, 'nothing')} in the model. The family, the width and the "
+                "images' channels must be the same."
             )
-    names = {layer.name for layer in wanted}
-    if extra := [
-        name for name, layer in stored.items() if not in_head(layer) and name not in names
-    ]:
-        raise ValueError(f"The backbone of {target.name!r} lacks {source.name!r}'s layers {extra}.")
-
-    head = [layer for layer in wanted if in_head(layer)]
-    stored_head = [layer for layer in stored.values() if in_head(layer)]
+    if source.class_names and class_names and source.class_names != tuple(class_names):
+        stored.pop(LOGITS, None)
+    head, stored_head = ([n for n in names if n not in backbone] for names in (wanted, stored))
     fitting = 0
-    for layer, old in zip(head, stored_head, strict=False):
-        if (layer.name, _shapes(layer)) != (old.name, _shapes(old)):
-            break
-        if isinstance(layer, keras.layers.Dense) and _differ(class_names_of(source), class_names):
+    for name, old in zip(head, stored_head, strict=False):
+        if (name, wanted[name]) != (old, stored[old]):
             break
         fitting += 1
-    for layer in backbone + head[:fitting]:
-        layer.set_weights(stored[layer.name].get_weights())
-    return [layer.name for layer in head[fitting:]]
+    for name in backbone + head[:fitting]:
+        target.get_layer(name).set_weights(source.layers[name])
+    return head[fitting:]
 
 
 def freeze_backbone(model: keras.Model) -> None:
     for layer in model.layers:
         if not in_head(layer):
             layer.trainable = False
-
-
-def _shapes(layer: keras.layers.Layer | None) -> list[tuple[int, ...]]:
-    return [tuple(weight.shape) for weight in layer.weights] if layer else []
-
-
-def _differ(names: Sequence[str] | None, others: Sequence[str] | None) -> bool:
-    return names is not None and others is not None and tuple(names) != tuple(others)

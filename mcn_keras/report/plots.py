@@ -40,6 +40,21 @@ def curves(history: Mapping[str, Sequence[float]]) -> str:
     return _svg(figure)
 
 
+def growth(steps: Sequence[Mapping[str, Any]]) -> str:
+    figure, panels = new_figure(2)
+    titles = ("Validation loss", "Validation accuracy, %")
+    for panel, key, title, scale in zip(
+        panels, ("loss", "accuracy"), titles, (1, 100), strict=True
+    ):
+        for kept, style in ((True, "o-"), (False, "x")):
+            points = [(s["added_blocks"], s[key] * scale) for s in steps if s["kept"] == kept]
+            if points:
+                panel.plot(*zip(*points, strict=True), style, label="kept" if kept else "dropped")
+        panel.set(xlabel="blocks added", title=title)
+    panels[0].legend(frameon=False)
+    return _svg(figure)
+
+
 def confusion_picture(labels: np.ndarray, predicted: np.ndarray, classes: int) -> str:
     """The confusion matrix of too many classes for a table. Past 500, neighbours share a cell."""
     figure, (panel,) = new_figure(1, (6.5, 5.5))

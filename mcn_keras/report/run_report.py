@@ -24,6 +24,7 @@ def write_report(
     history: Mapping[str, Sequence[float]],
     metrics: Mapping[str, Any],
     settings: Mapping[str, Any],
+    growth: Sequence[Mapping[str, Any]] | None = None,
 ) -> None:
     """`predicted` and `confidence` hold the model's answer for each test image."""
     names, labels = dataset.class_names, dataset.test.labels
@@ -52,6 +53,7 @@ def write_report(
         metrics=metrics,
         settings=settings,
         curves=plots.curves(history),
+        growth=growth and plots.growth(growth),
         confusion=_confusion(labels, predicted, len(names)),
         mistakes=mistakes,
         mistake_count=len(wrong),

@@ -3,19 +3,21 @@
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from mcn_keras.data import Dataset, Split
 from mcn_keras.data.batches import Batch, training_batches
 from mcn_keras.inference import inference_batch_size
 from mcn_keras.layers.convolution import Tensor
-from mcn_keras.models.heads import LOGITS
 from mcn_keras.training.device import computing_in
+from mcn_keras.training.features import FeatureCache, cut_at_frozen
 from mcn_keras.training.recipes import Plan, make_optimizer
 
 History = dict[str, list[float]]
@@ -27,11 +29,48 @@ def fit(
     dataset: Dataset,
     plan: Plan,
     callbacks: Sequence[keras.callbacks.Callback] = (),
+    cache: FeatureCache | None = None,
+    *,
+    first_epoch: int = 0,
+    validate_once: bool = False,
 ) -> History:
-    """Trains a classifier in place. It keeps its dtype policy, and gains no optimizer."""
-    steps_per_epoch = len(dataset.train) // plan.batch_size
-    batches = training_batches(
-        dataset.train,
+    """Trains a classifier in place. It keeps its dtype policy, and gains no optimizer.
+
+    With a `cache`, and unless images are shifted, the frozen layers run only once.
+    """
+    steps_per_epoch, last_epoch = len(dataset.train) // plan.batch_size, first_epoch + plan.epochs
+    # On probabilities, some backends clip the loss and lose the gradient of confident mistakes.
+    trained = keras.Model(model.input, model.layers[-1].input)
+    with computing_in(plan.precision, model), ExitStack() as open_callbacks:
+        halves = cut_at_frozen(trained) if cache and not plan.shift else None
+        if cache and halves and cache.fill(halves, plan):
+            trained, batches = halves.head, cache.training_batches(halves.tap_names, plan)
+            inputs_at: Any = partial(cache.validation_inputs, halves.tap_names)
+        else:
+            batches, inputs_at = image_batches(dataset.train, plan), dataset.validation.images
+        validation = _InOrder(inputs_at, dataset) if len(dataset.validation) else None
+        compile_for(trained, plan, steps_per_epoch)
+        for callback in callbacks:
+            # Keras calls this only when `fit` succeeds.
+            open_callbacks.callback(callback.on_train_end)
+        history = trained.fit(
+            _with_static_shapes(batches, plan.epochs * steps_per_epoch),
+            initial_epoch=first_epoch,
+            epochs=last_epoch,
+            steps_per_epoch=steps_per_epoch,
+            validation_data=validation,
+            validation_freq=[last_epoch] if validate_once else 1,
+            shuffle=False,
+            verbose=0,
+            callbacks=[_StopOnNonFiniteLoss(plan), *callbacks],
+        )
+        open_callbacks.pop_all()
+    return history.history
+
+
+def image_batches(split: Split, plan: Plan) -> Iterator[Batch]:
+    return training_batches(
+        split,
         plan.batch_size,
         plan.epochs,
         plan.seed,
@@ -40,31 +79,18 @@ def fit(
         padding="constant" if plan.recipe == "paper" else "reflect",
         threads=INPUT_THREADS,
     )
-    validation = None
-    if len(dataset.validation):
-        validation = _InOrder(dataset.validation, inference_batch_size(dataset.image_shape))
-    # On probabilities, some backends clip the loss and lose the gradient of confident mistakes.
-    to_logits = keras.Model(model.input, model.get_layer(LOGITS).output)
-    with computing_in(plan.precision, model):
-        optimizer = make_optimizer(plan, steps_per_epoch)
-        if plan.precision == "mixed_float16":
-            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-        to_logits.compile(
-            optimizer,
-            partial(cross_entropy, smoothing=plan.label_smoothing),
-            metrics=[keras.metrics.SparseCategoricalAccuracy("accuracy")],
-            jit_compile=plan.jit_compile,
-        )
-        history = to_logits.fit(
-            _with_static_shapes(batches, plan.epochs * steps_per_epoch),
-            epochs=plan.epochs,
-            steps_per_epoch=steps_per_epoch,
-            validation_data=validation,
-            shuffle=False,
-            verbose=0,
-            callbacks=[_StopOnNonFiniteLoss(plan), *callbacks],
-        )
-    return history.history
+
+
+def compile_for(to_logits: keras.Model, plan: Plan, steps_per_epoch: int) -> None:
+    optimizer = make_optimizer(plan, steps_per_epoch)
+    if plan.precision == "mixed_float16":
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+    to_logits.compile(
+        optimizer,
+        partial(cross_entropy, smoothing=plan.label_smoothing),
+        metrics=[keras.metrics.SparseCategoricalAccuracy("accuracy")],
+        jit_compile=plan.jit_compile,
+    )
 
 
 def _with_static_shapes(batches: Iterator[Any], count: int) -> Any:
@@ -92,16 +118,19 @@ def cross_entropy(labels: Tensor, logits: Tensor, smoothing: float) -> Tensor:
 
 
 class _InOrder(keras.utils.PyDataset):
-    def __init__(self, split: Split, batch_size: int) -> None:
+    """The validation split, in batches."""
+
+    def __init__(self, inputs_at: Callable[[np.ndarray], Any], dataset: Dataset) -> None:
         super().__init__()
-        self.split, self.batch_size = split, batch_size
+        self.inputs_at, self.labels = inputs_at, dataset.validation.labels
+        count = math.ceil(len(self.labels) / inference_batch_size(dataset.image_shape))
+        self.batches = np.array_split(np.arange(len(self.labels)), count)
 
     def __len__(self) -> int:
-        return math.ceil(len(self.split) / self.batch_size)
+        return len(self.batches)
 
-    def __getitem__(self, index: int) -> Batch:
-        positions = slice(index * self.batch_size, (index + 1) * self.batch_size)
-        return self.split.images(positions), self.split.labels[positions]
+    def __getitem__(self, index: int) -> Any:
+        return self.inputs_at(self.batches[index]), self.labels[self.batches[index]]
 
 
 class _StopOnNonFiniteLoss(keras.callbacks.Callback):

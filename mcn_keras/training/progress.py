@@ -1,6 +1,7 @@
 """What a run shows while it trains."""
 
 import time
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -19,52 +20,61 @@ class Narrator:
         for line in lines:
             self.console.print(line, soft_wrap=True)
 
-
-class ProgressBar(keras.callbacks.Callback):
-    """One bar for the whole run, and a line an epoch. Both give the time left."""
-
-    async_safe = True
-
-    def __init__(self, say: Narrator) -> None:
-        super().__init__()
-        self.say = say
-        self.bar = progress.Progress(
+    def new_bar(self) -> progress.Progress:
+        interactive = self.console.is_terminal or self.console.is_jupyter
+        return progress.Progress(
             progress.TextColumn("{task.description}"),
             progress.BarColumn(),
             progress.TaskProgressColumn(),
             progress.TimeRemainingColumn(),
             progress.TextColumn("left"),
-            console=say.console,
+            console=self.console if interactive else Console(quiet=True),
             transient=True,
             refresh_per_second=2,
-            disable=not (say.console.is_terminal or say.console.is_jupyter) or say.console.quiet,
+            disable=not interactive or self.console.quiet,
         )
 
-    def __enter__(self) -> "ProgressBar":
+    def track(self, items: Iterable[Any], total: int) -> Iterator[Any]:
+        with self.new_bar() as bar:
+            yield from bar.track(items, total, description="")
+
+
+class ProgressBar(keras.callbacks.Callback):
+    """One bar for the whole of `fit`, and a line an epoch. Both give the time left."""
+
+    async_safe = True
+
+    def __init__(self, say: Narrator) -> None:
+        super().__init__()
+        self.say, self.bar = say, say.new_bar()
         self.task = self.bar.add_task("compiling", total=None)
         self.started: float | None = None
-        self.bar.start()
-        return self
+        self.first_epoch: int | None = None
 
-    def __exit__(self, *error: object) -> None:
-        if not self.bar.disable:
-            self.bar.stop()
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.bar.start()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.bar.stop()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self.first_epoch is None:
+            self.first_epoch = epoch
+            self.steps = (self.params["epochs"] - epoch) * self.params["steps"]
         self.title = f"epoch {epoch + 1}/{self.params['epochs']}"
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self.started = self.started or time.perf_counter()
-        self.bar.update(
-            self.task,
-            total=self.params["epochs"] * self.params["steps"],
-            advance=1,
-            description=f"{self.title}  loss {logs['loss']:.3f}",
-        )
+        description = f"{self.title}  loss {logs['loss']:.3f}"
+        self.bar.update(self.task, total=self.steps, advance=1, description=description)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         now = time.perf_counter()
-        left = (now - (self.started or now)) / (epoch + 1) * (self.params["epochs"] - epoch - 1)
+        left = (
+            (now - (self.started or now))
+            / (epoch + 1 - (self.first_epoch or 0))
+            * (self.params["epochs"] - epoch - 1)
+        )
         line = f"{self.title}  loss {logs['loss']:.3f}  accuracy {logs['accuracy']:.1%}"
         if "val_accuracy" in logs:
             line += f"  validation {logs['val_accuracy']:.1%}"

@@ -12,8 +12,9 @@ from mcn_keras.training.device import Device
 from mcn_keras.training.optimizers import Muon, NesterovSGD
 from mcn_keras.training.settings import Settings
 
-FAST_EPOCHS = {"mcn_small": 4, "mcn_fast": 8}
-FAST_EPOCHS_OTHERWISE = 20
+FAST_EPOCHS = {"mcn_small": 5, "mcn_fast": 12}
+FAST_EPOCHS_OTHERWISE, EPOCHS_FROM_WEIGHTS = 20, 10
+FINE_TUNING_RATE = 0.004
 FEWEST_STEPS, MOST_EPOCHS = 400, 40
 PAPER_EPOCHS, PAPER_L2 = 300, 3.5e-3
 
@@ -65,17 +66,21 @@ def _paper_choices(settings: Settings, dataset: Dataset, family: str) -> dict[st
 
 def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str, Any]:
     count, (height, width, _) = len(dataset.train), dataset.image_shape
+    frozen = bool(settings.freeze_backbone)
+    pretrained = bool(settings.weights) or settings.input_scale is not None
     # Small datasets need small batches to get enough steps, and large images to fit in memory.
-    largest = min(256, count // 20, 2**21 // (height * width), 64 if family == "resnext29" else 256)
-    batch_size = min(settings.batch_size or 2 ** int(math.log2(max(largest, 16))), count)
+    fitting = 256 if frozen else 64 if family == "resnext29" else 2**21 // (height * width)
+    batch_size = min(settings.batch_size or _power_of_two(min(256, count // 20, fitting)), count)
     steps_per_epoch = count // batch_size
+    usual = FAST_EPOCHS.get(
+        settings.model or "", EPOCHS_FROM_WEIGHTS if pretrained else FAST_EPOCHS_OTHERWISE
+    )
     epochs = settings.epochs or max(
-        FAST_EPOCHS.get(settings.model or "", FAST_EPOCHS_OTHERWISE),
-        min(math.ceil(FEWEST_STEPS / steps_per_epoch), MOST_EPOCHS),
+        usual, min(math.ceil(FEWEST_STEPS / steps_per_epoch), MOST_EPOCHS)
     )
     # Muon's steps add up like a random walk, so their size falls with the root of their number.
     rate = min(0.2, 3.0 / math.sqrt(epochs * steps_per_epoch))
-    if settings.weights and not settings.freeze_backbone:
+    if pretrained and not frozen:
         rate /= 10  # Larger steps would wipe out what the weights have learnt.
     return {
         "optimizer": "muon",
@@ -83,8 +88,26 @@ def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str
         "batch_size": batch_size,
         "learning_rate": float(f"{rate:.3g}"),
         "label_smoothing": 0.2,
-        "shift": min(height, width) // 16 * (1 if epochs <= 12 else 2),
+        # Without shifts, a frozen backbone needs to see each image only once.
+        "shift": 0 if frozen else min(height, width) // 16 * (1 if epochs <= 12 else 2),
     }
+
+
+def fine_tuning_plan(first: Plan, epochs: int, dataset: Dataset) -> Plan:
+    height, width, _ = dataset.image_shape
+    return replace(
+        first,
+        optimizer="muon",
+        epochs=epochs,
+        batch_size=min(first.batch_size, _power_of_two(2**21 // (height * width))),
+        learning_rate=FINE_TUNING_RATE,
+        shift=min(height, width) // 16,
+        seed=first.seed + 1,
+    )
+
+
+def _power_of_two(most: int) -> int:
+    return 2 ** int(math.log2(max(most, 16)))
 
 
 def make_optimizer(plan: Plan, steps_per_epoch: int) -> keras.optimizers.Optimizer:

@@ -3,12 +3,13 @@
 import csv
 import itertools
 import json
+import os
 import platform
 import re
 import shutil
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -26,22 +27,21 @@ CONFIG, MODEL, METRICS, HISTORY = "config.toml", "model.keras", "metrics.json", 
 REPORT, SAVED_MODEL, LOGS, LOCK = "report.html", "saved_model", "logs", ".lock"
 
 
-def new_folder(*words: str) -> Path:
+def _new_folder(*words: str) -> Path:
     """Makes `runs/NAME`, or `runs/NAME-2` and so on if that exists."""
     name = re.sub(r"[^\w.-]+", "_", "-".join(words))
+    Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):
         folder = Path("runs") / (name if number == 1 else f"{name}-{number}")
-        try:
-            folder.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        break
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
     return folder
 
 
-def check_available(folder: Path) -> None:
+def check_available(out: str | os.PathLike[str] | None) -> None:
     """Allows a new or empty folder, or one whose run stopped before it had a model."""
-    if not folder.exists():
+    if not out or not (folder := Path(out).expanduser()).exists():
         return
     if not folder.is_dir():
         raise FileExistsError(f"{folder} is a file. A run needs a folder.")
@@ -60,8 +60,9 @@ def is_run_config(config: Path) -> bool:
 
 
 @contextmanager
-def occupy(folder: Path) -> Iterator[None]:
-    """Holds the folder against other processes, and clears the logs of an unfinished run."""
+def occupy(out: str | os.PathLike[str] | None, *default_name: str) -> Iterator[Path]:
+    """Holds a run's folder against other processes, and clears the logs of an unfinished run."""
+    folder = Path(out).expanduser() if out else _new_folder(*default_name)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
@@ -70,13 +71,16 @@ def occupy(folder: Path) -> Iterator[None]:
     with lock:
         check_available(folder)
         shutil.rmtree(folder / LOGS, ignore_errors=True)
-        yield
+        yield folder
 
 
-def write_config(folder: Path, settings: Settings, device_name: str) -> None:
+def write_config(
+    folder: Path, settings: Settings, device_name: str, command: str = "train"
+) -> None:
     backend = keras.backend.backend()
     record = {
         "format": FORMAT,
+        "command": command,
         "device": device_name,
         "backend": backend,
         "versions": {
@@ -102,6 +106,7 @@ class EpochLog(keras.callbacks.Callback):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.folder = folder
+        self.writers: dict[str, Any] = {}
 
     def on_train_begin(self, logs: Any = None) -> None:
         from tensorboard.summary import Writer

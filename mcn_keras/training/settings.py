@@ -13,10 +13,12 @@ from mcn_keras.suggest import did_you_mean
 
 CHOICES = {
     "recipe": ("fast", "paper"),
+    "input_scale": ("0-255", "0-1", "tf", "torch", "caffe"),
     "precision": ("float32", "mixed_bfloat16", "mixed_float16"),
 }
 RANGES = {
     "epochs": (1, 100_000),
+    "fine_tune_epochs": (0, 100_000),
     "seed": (0, 2**32 - 1),
     "limit": (2, math.inf),
     "image_size": (4, 2048),
@@ -35,13 +37,15 @@ class Settings:
     """Everything that decides a run. `None` leaves a value to the recipe, the data or the device.
 
     Attributes:
-        model: A name from `list_models`. Default: that of `weights`, or else `mcn_small`.
+        model: A name from `list_models`, or a `.keras` file to append an MCN head to.
         data: `digits`, a TFDS name, an `.npz` file or an image folder.
         recipe: `fast`, or `paper` for the authors' optimizer and schedule.
         limit: The most training images to use.
         image_size: The side to resize images to. Default: their own, up to 224 for photos.
-        weights: A `.keras` file or run folder to start from.
-        freeze_backbone: Whether to train only the head.
+        weights: A `.keras` file or run folder to start from, or `imagenet`.
+        freeze_backbone: Whether to train only the head. Default: only for your own model.
+        fine_tune_epochs: Further epochs with the frozen backbone unfrozen.
+        input_scale: The pixels that your own model takes. Default: found from the model.
         width: A factor on the model's channels.
         shift: The most pixels by which a training image is moved.
         flip: Whether training images are mirrored. Default: only colour images.
@@ -56,7 +60,9 @@ class Settings:
     limit: int | None = None
     image_size: int | None = None
     weights: str | None = None
-    freeze_backbone: bool = False
+    freeze_backbone: bool | None = None
+    fine_tune_epochs: int = 0
+    input_scale: str | None = None
     width: float | None = None
     batch_size: int | None = None
     learning_rate: float | None = None
@@ -90,7 +96,11 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     path = path / "config.toml" if path.is_dir() else path
     try:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        values.pop(RECORD, None)
+        record = values.pop(RECORD, None)
+        if isinstance(record, dict) and record.get("command", "train") != "train":
+            raise ValueError(
+                f"it records `mcn {record['command']}`, which `mcn train` cannot replay."
+            )
         return Settings.parse(values).given()
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

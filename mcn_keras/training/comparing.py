@@ -1,0 +1,141 @@
+"""`compare`: whether an MCN head beats the plain alternatives on this data."""
+
+import statistics
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import keras
+from keras import KerasTensor
+
+from mcn_keras.data.load import DataSpec
+from mcn_keras.models import heads
+from mcn_keras.models.append import Surgery
+from mcn_keras.models.files import ModelOrPath
+from mcn_keras.models.graph import float32_policy
+from mcn_keras.models.transfer import means_imagenet
+from mcn_keras.training.device import detect_device
+from mcn_keras.training.features import FeatureCache
+from mcn_keras.training.fitting import fit
+from mcn_keras.training.preparing import Request, prepare_own, prepare_registered
+from mcn_keras.training.progress import Narrator
+from mcn_keras.training.recipes import make_plan
+from mcn_keras.training.results import count_parameters
+
+# MCN goes first, since it needs every tap that the others do.
+TITLES = {
+    "mcn": "MCN head",
+    "conv_taps": "two convolutions, same taps",
+    "conv": "two convolutions",
+    "linear": "linear probe",
+}
+MOST_SEEDS = 100
+
+
+@dataclass
+class HeadResult:
+    """One head's test accuracy and training time, for each seed."""
+
+    title: str
+    parameters: int = 0
+    accuracies: list[float] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+
+    @property
+    def accuracy(self) -> float:
+        return statistics.fmean(self.accuracies)
+
+    @property
+    def spread(self) -> float | None:
+        """The standard deviation over seeds."""
+        return statistics.stdev(self.accuracies) if len(self.accuracies) > 1 else None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    heads: dict[str, HeadResult]
+    test_images: int
+    backbone_seconds: float
+
+    def __str__(self) -> str:
+        lines = [f"{'head':30}{'test accuracy':>16}{'parameters':>13}{'seconds':>9}"]
+        for head in reversed(self.heads.values()):
+            accuracy = f"{head.accuracy:.2%}"
+            accuracy += "" if head.spread is None else f" +- {100 * head.spread:.2f}"
+            seconds = statistics.fmean(head.seconds)
+            lines.append(f"{head.title:30}{accuracy:>16}{head.parameters:>13,}{seconds:>9.1f}")
+        shared = f"The shared backbone took {self.backbone_seconds:.0f} s more."
+        return "\n".join([*lines, f"{self.test_images:,} test images. {shared}", self.verdict()])
+
+    def verdict(self) -> str:
+        ours, *others = self.heads.values()
+        rival = max(others, key=lambda head: head.accuracy)
+        gap = ours.accuracy - rival.accuracy
+        words = f"{abs(100 * gap):.2f} points {'ahead of' if gap >= 0 else 'behind'}"
+        sentence = f"The MCN head is {words} the best control ({rival.title})"
+        if ours.spread is None or rival.spread is None:
+            return f"{sentence}; one seed cannot say whether that is noise."
+        error = ((ours.spread**2 + rival.spread**2) / len(ours.accuracies)) ** 0.5
+        # Seeds that happen to agree do not make a gap of an image or two real.
+        noise = abs(gap) <= max(2 * error, 2 / self.test_images)
+        return f"{sentence}, which is {'within' if noise else 'beyond'} the seeds' noise."
+
+
+def compare(
+    data: DataSpec,
+    model: ModelOrPath | None = None,
+    *,
+    seeds: int = 3,
+    verbose: bool = True,
+    **options: Any,
+) -> Comparison:
+    """Trains four heads on one frozen backbone, with the same recipe, epochs and seeds.
+
+    They are a linear probe, the MCN head, and two controls with its number of weights: two
+    convolutions, and two convolutions fed the same three taps.
+
+    Args:
+        data: As for `train`.
+        model: The backbone: your own model or `.keras` file. Default: ImageNet ResNet18.
+        seeds: How many times to train each head.
+        verbose: Whether to show progress.
+        **options: Fields of `Settings`, such as `epochs`, `limit` or `image_size`.
+    """
+    if not 1 <= seeds <= MOST_SEEDS:
+        raise ValueError(f"seeds must be between 1 and {MOST_SEEDS}, not {seeds}.")
+    say, request = Narrator(verbose), Request.read(model, data, None, options)
+    if request.own_model is None:
+        chosen = request.settings
+        weights = chosen.weights or "imagenet"
+        name = chosen.model or ("resnet18" if means_imagenet(weights) else None)
+        request = replace(request, settings=replace(chosen, model=name, weights=weights))
+    setup = (prepare_registered if request.own_model is None else prepare_own)(request, say)
+    # Nothing is chosen by these runs, so the cache's held-out images are the test split.
+    dataset = replace(setup.dataset, validation=setup.dataset.test)
+    plan = make_plan(replace(setup.settings, freeze_backbone=True), dataset, detect_device())
+    cache, surgery = FeatureCache(dataset, say), Surgery(setup.network, True, demote_head=True)
+    results = {kind: HeadResult(title) for kind, title in TITLES.items()}
+    for seed in range(plan.seed, plan.seed + seeds):
+        for kind, result in results.items():
+
+            def head(taps: heads.Taps, kind: str = kind) -> KerasTensor:
+                x = taps[0].tensor
+                return (
+                    x
+                    if kind == "linear"
+                    else heads.transfer_head(kind, taps, heads.default_filters(x))
+                )
+
+            keras.utils.set_random_seed(seed)
+            with float32_policy():
+                names = dataset.class_names
+                network = surgery.replace_top(None, head, len(names), "softmax", names)
+            start = time.perf_counter() - cache.seconds
+            history = fit(
+                network, dataset, replace(plan, seed=seed), cache=cache, validate_once=True
+            )
+            result.seconds.append(time.perf_counter() - cache.seconds - start)
+            result.accuracies.append(history["val_accuracy"][-1])
+            result.parameters = count_parameters(network.trainable_weights)
+            say(f"seed {seed}  {result.title}: {result.accuracies[-1]:.2%}")
+    return Comparison(results, len(dataset.test), cache.seconds)

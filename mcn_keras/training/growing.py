@@ -1,0 +1,141 @@
+"""`train_deeper`: adding blocks for as long as they help."""
+
+import os
+import time
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from mcn_keras.data import Dataset
+from mcn_keras.data.load import DataSpec
+from mcn_keras.inference import in_model_order, score
+from mcn_keras.models.append import MOST_BLOCKS, grow
+from mcn_keras.models.files import ModelOrPath, class_names_of
+from mcn_keras.models.graph import float32_policy
+from mcn_keras.training import own_model, run_folder
+from mcn_keras.training.calibration import calibrate
+from mcn_keras.training.device import detect_device
+from mcn_keras.training.features import FeatureCache
+from mcn_keras.training.fitting import History, fit
+from mcn_keras.training.preparing import Request, prepare_own
+from mcn_keras.training.progress import Narrator, ProgressBar
+from mcn_keras.training.recipes import make_plan
+from mcn_keras.training.results import Run, count_parameters, finish
+
+EPOCHS_A_BLOCK = 3
+# A block that lowers the validation loss by less than this share is kept, but is the last.
+LEAST_GAIN = 0.01
+
+
+def train_deeper(
+    model: ModelOrPath,
+    data: DataSpec,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    max_blocks: int = 4,
+    verbose: bool = True,
+    **options: Any,
+) -> Run:
+    """Adds a block and trains, again and again, and writes a run folder with the best model.
+
+    A block is kept only if validation loss and accuracy are both no worse. Growth ends at the
+    first block that gains under 1% of the loss, or after `max_blocks`.
+
+    Args:
+        model: A trained classifier, a `.keras` file or a run folder.
+        data: As for `train`; normally the data that the model was trained on.
+        out: The new run folder.
+        max_blocks: The most blocks to add.
+        verbose: Whether to show progress.
+        **options: Fields of `Settings`. `epochs` counts for each block. `freeze_backbone` trains
+            the new block alone; otherwise every layer that is not frozen trains with it.
+    """
+    if not 1 <= max_blocks <= MOST_BLOCKS:
+        raise ValueError(f"max_blocks must be between 1 and {MOST_BLOCKS}, not {max_blocks}.")
+    say = Narrator(verbose)
+    run_folder.check_available(out)
+    request = Request.read(model, data, None, options)
+    setup = prepare_own(request, say)
+    dataset = _relabelled(setup.dataset, request)
+    if not len(dataset.validation):
+        raise ValueError("Growing needs validation images to judge each block by.")
+    with float32_policy():
+        best = own_model.with_named_classes(setup.network, dataset.class_names)
+    settings = replace(
+        setup.settings,
+        epochs=setup.settings.epochs or EPOCHS_A_BLOCK,
+        label_smoothing=setup.settings.label_smoothing or 0.0,
+    )
+    device, freeze = detect_device(), bool(settings.freeze_backbone)
+    plan = make_plan(settings, dataset, device, "grown")
+
+    with run_folder.occupy(out, best.name, "grown") as folder:
+        run_folder.write_config(folder, plan.resolve(settings), device.name, "grow")
+        start, steps = time.perf_counter(), [_measured(best, dataset, 0)]
+        history: History = {}
+        say(_describe(steps[0]))
+        for added in range(1, max_blocks + 1):
+            keras.utils.set_random_seed(plan.seed + added)
+            with float32_policy():
+                candidate = grow(best, freeze=freeze)
+            callbacks = [run_folder.EpochLog(folder), ProgressBar(say)]
+            cache = FeatureCache(dataset, say) if _has_frozen_backbone(candidate) else None
+            this_plan, done = replace(plan, seed=plan.seed + added), (added - 1) * plan.epochs
+            try:
+                epochs = fit(candidate, dataset, this_plan, callbacks, cache, first_epoch=done)
+            except FloatingPointError:
+                if not history:
+                    raise
+                say(f"Training diverged with block {added}, so it is dropped.")
+                break
+            history = {key: history.get(key, []) + values for key, values in epochs.items()}
+            calibrate(candidate, dataset.validation)
+            old, new = steps[-1], _measured(candidate, dataset, added)
+            new["kept"] = new["loss"] <= old["loss"] and new["accuracy"] >= old["accuracy"]
+            steps.append(new)
+            say(_describe(new) + (": kept." if new["kept"] else ": worse, so it is dropped."))
+            best = candidate if new["kept"] else best
+            if not new["kept"] or new["loss"] > old["loss"] * (1 - LEAST_GAIN):
+                break
+        final = replace(setup, network=best, dataset=dataset, settings=plan.resolve(settings))
+        return finish(folder, final, history, time.perf_counter() - start, say, steps)
+
+
+def _relabelled(dataset: Dataset, request: Request) -> Dataset:
+    model, splits = request.own_model, {}
+    for name in ("train", "validation", "test"):
+        split = getattr(dataset, name)
+        if len(split):
+            splits[name] = replace(
+                split, labels=in_model_order(split.labels, request.source, model)
+            )
+    dataset = replace(dataset, **splits, class_names=class_names_of(model) or dataset.class_names)
+    if not own_model.has_same_classes(model, dataset):
+        raise ValueError(
+            f"The model does not classify {dataset.name}'s {len(dataset.class_names)} classes. "
+            "`mcn train --model FILE` gives it a classifier for them."
+        )
+    return dataset
+
+
+def _has_frozen_backbone(model: keras.Model) -> bool:
+    return count_parameters(model.non_trainable_weights) > count_parameters(model.weights) / 10
+
+
+def _measured(model: keras.Model, dataset: Dataset, added: int) -> dict[str, Any]:
+    result = score(model, dataset.validation)
+    return {
+        "added_blocks": added,
+        "loss": result.loss,
+        "accuracy": result.accuracy,
+        "parameters": count_parameters(model.weights),
+        "kept": True,
+    }
+
+
+def _describe(step: dict[str, Any]) -> str:
+    return (
+        f"With {step['added_blocks']} added: validation loss {step['loss']:.4f}, "
+        f"accuracy {step['accuracy']:.2%}"
+    )

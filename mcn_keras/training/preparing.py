@@ -1,0 +1,218 @@
+"""From settings to a model and its data, checked before anything is written."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from mcn_keras.data import Dataset, load_dataset
+from mcn_keras.data.dataset import ImageShape, Source
+from mcn_keras.data.load import DataSpec, open_source
+from mcn_keras.models import imagenet
+from mcn_keras.models.append import append_mcn
+from mcn_keras.models.files import load_model
+from mcn_keras.models.graph import float32_policy
+from mcn_keras.models.outputs import image_shape_of
+from mcn_keras.models.registry import REGISTRY, create_model, find_entry
+from mcn_keras.models.transfer import (
+    Trained,
+    copy_weights,
+    freeze_backbone,
+    means_imagenet,
+    open_weights,
+)
+from mcn_keras.training import own_model, run_folder
+from mcn_keras.training.progress import Narrator
+from mcn_keras.training.settings import Settings, read_config
+
+# ImageNet features are poor on small images, and enlarging past their own 224 gains nothing.
+IMAGENET_SIDES = (128, 224)
+# With this many thumbnails, training from scratch is as accurate and far quicker.
+THUMBNAIL_SIDE, MANY_THUMBNAILS = 48, 20_000
+
+
+@dataclass(frozen=True)
+class Request:
+    """Settings, and whatever was passed as an object and so cannot be written among them."""
+
+    settings: Settings
+    source: Source
+    own_model: keras.Model | None
+
+    @classmethod
+    def read(
+        cls, model: Any, data: DataSpec | None, config: Any, options: dict[str, Any]
+    ) -> "Request":
+        given = options | {
+            "model": "(in memory)" if isinstance(model, keras.Model) else model,
+            "data": "(in memory)" if isinstance(data, Mapping) else data,
+        }
+        given = {key: value for key, value in given.items() if value is not None}
+        settings = Settings.parse((read_config(config) if config else {}) | given)
+        own = model if isinstance(model, keras.Model) else None
+        if settings.model and own is None and _names_a_file(settings.model):
+            own = load_model(settings.model)
+            settings = replace(settings, model=_absolute(settings.model))
+        elif settings.model and own is None:
+            find_entry(settings.model)
+        if own is not None and (settings.weights or settings.width):
+            raise ValueError("weights and width apply to a model from `mcn list`, not to your own.")
+        settings = replace(
+            settings,
+            data=_absolute(settings.data),
+            weights=settings.weights and _absolute(settings.weights),
+        )
+        return cls(settings, open_source(data if isinstance(data, Mapping) else settings.data), own)
+
+    def load_data(self, shape: ImageShape, say: Narrator) -> Dataset:
+        if side := self.settings.image_size:
+            shape = (side, side, shape[2])
+        dataset = load_dataset(
+            self.source,
+            image_shape=shape,
+            limit=self.settings.limit,
+            validation_share=self.settings.validation_share,
+        )
+        say(*dataset.notes)
+        return dataset
+
+
+@dataclass(frozen=True)
+class Setup:
+    settings: Settings
+    network: keras.Model
+    dataset: Dataset
+    family: str = ""
+
+
+def prepare(request: Request, say: Narrator) -> Setup:
+    """The model that `train` trains."""
+    if request.own_model is None:
+        return prepare_registered(_choose_for_photos(request, say), say)
+    setup = prepare_own(request, say)
+    settings, names = setup.settings, setup.dataset.class_names
+    freeze = settings.freeze_backbone is not False
+    keras.utils.set_random_seed(settings.seed)
+    with float32_policy():
+        if own_model.has_same_classes(setup.network, setup.dataset):
+            say("Its classifier is kept, and an MCN head learns to correct it.")
+            network = append_mcn(own_model.with_named_classes(setup.network, names), freeze=freeze)
+            # Smoothing would make the head spend itself on flattening the model's answers.
+            settings = replace(settings, label_smoothing=settings.label_smoothing or 0.0)
+        else:
+            say(f"It gets an MCN head and a new classifier for {len(names)} classes.")
+            network = append_mcn(setup.network, freeze=freeze, class_names=names)
+    return replace(setup, settings=replace(settings, freeze_backbone=freeze), network=network)
+
+
+def prepare_own(request: Request, say: Narrator) -> Setup:
+    """The user's model, made to take 0-255 pixels."""
+    model, settings = request.own_model, request.settings
+    if model is None or (shape := image_shape_of(model)) is None:
+        raise ValueError(f"{settings.model} does not take channels-last images of 1 or 3 channels.")
+    if settings.image_size and {*shape[:2]} - {None, settings.image_size}:
+        raise ValueError(
+            f"{settings.model} takes images of {shape[:2]}, not {settings.image_size}."
+        )
+    dataset = request.load_data(_filled(shape, request.source), say)
+    if settings.input_scale is None:
+        scale, evidence = own_model.guess_input_scale(model, dataset)
+        say(f"Feeding {model.name} the input scale {scale}, since {evidence} (see --input-scale).")
+        settings = replace(settings, input_scale=scale)
+    with float32_policy():
+        network = own_model.taking_raw_pixels(model, str(settings.input_scale), dataset)
+    return Setup(settings, network, dataset)
+
+
+def prepare_registered(request: Request, say: Narrator) -> Setup:
+    settings, shape = request.settings, request.source.image_shape
+    if settings.freeze_backbone and not settings.weights:
+        raise ValueError("A frozen backbone needs trained weights: add --weights RUN/model.keras.")
+    if settings.input_scale:
+        raise ValueError("input_scale applies to your own model; those of `mcn list` take 0-255.")
+    trained = open_weights(settings.weights) if settings.weights else None
+    name = settings.model or _name_for(trained, settings)
+    if means_imagenet(settings.weights):
+        side = min(max(*shape[:2], IMAGENET_SIDES[0]), IMAGENET_SIDES[1])
+        shape = (side, side, 3)
+    elif trained and trained.input_shape:
+        shape = _filled(trained.input_shape, request.source)
+    width = _inherited_width(settings) if settings.width is None else settings.width
+    family = find_entry(name).family
+    options: dict[str, Any] = {"width": width}
+    if trained and trained.has_imagenet_stem:
+        if family != "resnet18":
+            raise ValueError(f"{settings.weights} fits the resnet18 family only, not {name}.")
+        options["stem"] = "imagenet"
+    dataset = request.load_data(shape, say)
+
+    keras.utils.set_random_seed(settings.seed)
+    with float32_policy():
+        network = create_model(
+            name, input_shape=dataset.image_shape, class_names=dataset.class_names, **options
+        )
+    if trained:
+        new = copy_weights(trained, network, dataset.class_names)
+        say(f"Starting from {settings.weights}" + (", with a new head." if new else "."))
+    if settings.freeze_backbone:
+        freeze_backbone(network)
+    frozen = bool(settings.freeze_backbone)
+    settings = replace(settings, model=name, width=width, freeze_backbone=frozen)
+    return Setup(settings, network, dataset, family)
+
+
+def _choose_for_photos(request: Request, say: Narrator) -> Request:
+    settings, source = request.settings, request.source
+    if not source.photos or settings.model or settings.weights or settings.width:
+        return request
+    count = min(source.photos, settings.limit or source.photos)
+    if max(source.image_shape[:2]) <= THUMBNAIL_SIDE and count >= MANY_THUMBNAILS:
+        say("Chose mcn_small, from scratch: there are enough of these small images for that.")
+        return request
+    try:
+        imagenet.download()
+    except OSError as error:
+        say(f"Chose mcn_small, from scratch, though ImageNet weights would do better. {error}")
+        return request
+    say("Chose resnet18_mcn on ImageNet weights, which suits a folder of photos best.")
+    freeze = settings.freeze_backbone is not False
+    return replace(request, settings=replace(settings, weights="imagenet", freeze_backbone=freeze))
+
+
+def _name_for(trained: Trained | None, settings: Settings) -> str:
+    if means_imagenet(settings.weights):
+        return "resnet18_mcn"
+    if trained and trained.name not in REGISTRY:
+        raise ValueError(
+            f"{settings.weights} is not from `mcn list`. Pass it as the model instead."
+        )
+    return trained.name if trained else "mcn_small"
+
+
+def _filled(shape: tuple[Any, Any, int], source: Source) -> ImageShape:
+    return shape[0] or source.image_shape[0], shape[1] or source.image_shape[1], shape[2]
+
+
+def _names_a_file(model: str) -> bool:
+    is_path = os.sep in model or "." in model or Path(model).exists()
+    return model not in REGISTRY and is_path
+
+
+def _absolute(spec: str) -> str:
+    """Paths are recorded in full, so that a config replays from any folder."""
+    path = Path(spec).expanduser()
+    is_name = spec in ("", "digits", "imagenet")
+    return str(path.absolute()) if not is_name and path.exists() else spec
+
+
+def _inherited_width(settings: Settings) -> float:
+    if settings.weights:
+        path = Path(settings.weights).expanduser()
+        config = (path if path.is_dir() else path.parent) / run_folder.CONFIG
+        if run_folder.is_run_config(config):
+            return float(tomllib.loads(config.read_text(encoding="utf-8")).get("width", 1.0))
+    return 1.0

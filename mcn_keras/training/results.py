@@ -1,0 +1,91 @@
+"""Ending a run: scoring, saving, the report and the export."""
+
+import math
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from mcn_keras.deploy.exporting import export, has_tensorflow
+from mcn_keras.inference import score
+from mcn_keras.models.files import save_model
+from mcn_keras.report import write_report
+from mcn_keras.training import run_folder
+from mcn_keras.training.fitting import History
+from mcn_keras.training.preparing import Setup
+from mcn_keras.training.progress import Narrator
+from mcn_keras.training.settings import Settings
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. `model` is the float32 model that `folder / "model.keras"` holds."""
+
+    folder: Path
+    model: keras.Model
+    settings: Settings
+    metrics: dict[str, Any]
+    history: History
+
+
+def count_parameters(weights: list[keras.Variable]) -> int:
+    """As PyTorch and the paper count them: without running statistics."""
+    return sum(math.prod(w.shape) for w in weights if not w.name.startswith("moving_"))
+
+
+def finish(
+    folder: Path,
+    setup: Setup,
+    history: History,
+    seconds: float,
+    say: Narrator,
+    growth: list[dict[str, Any]] | None = None,
+) -> Run:
+    network, dataset = setup.network, setup.dataset
+    test = score(network, dataset.test)
+    model_path, base = folder / run_folder.MODEL, folder / run_folder.SAVED_MODEL
+    save_model(network, model_path)
+    last = {key: values[-1] for key, values in history.items()}
+    metrics = {
+        "test_accuracy": test.accuracy,
+        "test_loss": test.loss,
+        "validation_accuracy": score(network, dataset.validation).accuracy
+        if len(dataset.validation)
+        else None,
+        "train_accuracy": last["accuracy"],
+        "train_loss": last["loss"],
+        "train_seconds": round(seconds, 2),
+        "parameters": count_parameters(network.weights),
+        "trainable_parameters": count_parameters(network.trainable_weights),
+        "train_images": len(dataset.train),
+        "validation_images": len(dataset.validation),
+        "test_images": len(dataset.test),
+        "epochs": len(history["loss"]),
+    }
+    run_folder.write_metrics(folder, metrics | ({"growth": growth} if growth else {}))
+    say(f"Test accuracy {test.accuracy:.2%} on {len(test.labels):,} images, after {seconds:.0f} s.")
+    write_report(
+        folder / run_folder.REPORT,
+        title=f"{network.name} on {dataset.name}",
+        dataset=dataset,
+        predicted=test.predicted,
+        confidence=test.confidence,
+        history=history,
+        metrics=metrics,
+        settings=setup.settings.given(),
+        growth=growth,
+    )
+    say(f"Model:      {model_path}")
+    if has_tensorflow():
+        say(f"SavedModel: {export(network, base)}")
+    else:
+        say(
+            "SavedModel: not written, since TensorFlow is not installed. Where it is, run: "
+            f"mcn export {shlex.quote(str(model_path))} {shlex.quote(str(base))}"
+        )
+    say(f"Report:     {folder / run_folder.REPORT}")
+    return Run(
+        folder, network, setup.settings, metrics | ({"growth": growth} if growth else {}), history
+    )
