@@ -42,6 +42,14 @@ def test_two_epochs_show_each_image_once_in_each_orientation():
     ]
 
 
+def test_cutout_greys_one_square_of_each_image_and_not_the_stored_ones():
+    stored = np.zeros((40, 8, 9, 3), "uint8")
+    ((images, _),) = training_batches(Split.whole(stored, np.zeros(40)), 40, 1, 0, cutout=3)
+    holes = images.all(axis=-1)
+    assert (holes.sum(axis=(1, 2)) == 9).all() and (holes.any(axis=1).sum(axis=1) == 3).all()
+    assert len(np.unique(holes, axis=0)) > 15 and not stored.any()
+
+
 def test_batches_depend_on_the_seed_alone():
     def batches(seed, threads):
         split = Split.whole(pixels(50, 4, 4, 3), np.arange(50))

@@ -10,6 +10,7 @@ from mcn_keras.data.dataset import Split
 from mcn_keras.data.parallel import map_ahead
 
 Batch = tuple[np.ndarray, np.ndarray]
+GREY = 120
 
 
 class Draw(NamedTuple):
@@ -18,6 +19,7 @@ class Draw(NamedTuple):
     positions: np.ndarray
     offsets: np.ndarray
     mirrored: np.ndarray
+    holes: np.ndarray
 
 
 def draws(
@@ -35,7 +37,8 @@ def draws(
         for start in range(0, count - batch_size + 1, batch_size):
             positions = order[start : start + batch_size]
             offsets = random.integers(0, 2 * shift + 1, (2, batch_size))
-            yield Draw(positions, offsets, (mirrored_first[positions] ^ bool(epoch % 2)) & flip)
+            mirrored = (mirrored_first[positions] ^ bool(epoch % 2)) & flip
+            yield Draw(positions, offsets, mirrored, holes=random.random((batch_size, 2)))
 
 
 def training_batches(
@@ -46,13 +49,19 @@ def training_batches(
     *,
     shift: int = 0,
     flip: bool = False,
+    cutout: int = 0,
     padding: str = "reflect",
     threads: int = 1,
 ) -> Iterator[Batch]:
-    """Shuffled batches, with each image moved by up to `shift` pixels and perhaps mirrored."""
+    """Shuffled batches, with each image moved by up to `shift` pixels, perhaps mirrored, and
+    greyed over in a square of side `cutout`."""
 
     def make(draw: Draw) -> Batch:
         images = augment(split.images(draw.positions), draw.offsets, draw.mirrored, shift, padding)
+        if cutout:
+            corners = (draw.holes * (np.array(images.shape[1:3]) - cutout + 1)).astype(int)
+            squares = sliding_window_view(images, (cutout, cutout), axis=(1, 2), writeable=True)
+            squares[np.arange(len(images)), corners[:, 0], corners[:, 1]] = GREY
         return images, split.labels[draw.positions]
 
     return map_ahead(make, draws(len(split), batch_size, epochs, seed, shift, flip), threads)

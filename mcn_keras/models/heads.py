@@ -18,6 +18,8 @@ POOL, LOGITS, PREDICTIONS = (HEAD_PREFIX + name for name in ("pool", "logits", "
 HEADS = (None, "conv", "mcn")
 # The authors' 0.01 and 0.01 leave x0 almost unheard in a short run.
 LIVELY_GAMMA = {"alpha_initializer": 0.5, "beta_initializer": 1.0}
+# Wide, deep features are the easiest to memorise the training set from.
+DROPOUT, FEWEST_DROPPED_CHANNELS = 0.4, 256
 
 Taps = tuple[Tap, Tap, Tap]
 """`x`, `skip` and `x0`, in the order of a block's inputs."""
@@ -71,6 +73,8 @@ def transfer_head(
         Tap(BatchNorm(center=False, scale=False, name=f"{prefix}{name}_bn")(tap.tensor), tap.stride)
         for name, tap in zip(("x", "skip", "x0"), taps, strict=True)
     )
+    if x.tensor.shape[-1] >= FEWEST_DROPPED_CHANNELS:
+        x = Tap(layers.Dropout(DROPOUT, name=f"{prefix}x_dropout")(x.tensor), x.stride)
     linear, lower = filters // 4, filters - filters // 4
     if head == "mcn":
         shared = {"linear_filters": linear, "max_filters": lower, "x0_kernel_size": 3}

@@ -122,7 +122,9 @@ class FeatureCache:
                 return False
         self.say(f"Running the frozen backbone once ({needed / 1e6:,.0f} MB of features).")
 
-        extractor = simplify(halves.frozen)
+        # Our own layers are faster as they are; Keras's normalisation is worth folding away.
+        foldable = any(type(x) is keras.layers.BatchNormalization for x in halves.frozen.layers)
+        extractor = simplify(halves.frozen) if foldable else halves.frozen
         with computing_in(plan.precision, extractor):
             extractor.jit_compile = plan.jit_compile
             for store, split, mirrors in (

@@ -36,13 +36,13 @@ def fit(
 ) -> History:
     """Trains a classifier in place. It keeps its dtype policy, and gains no optimizer.
 
-    With a `cache`, and unless images are shifted, the frozen layers run only once.
+    With a `cache`, and unless images are shifted or cut, the frozen layers run only once.
     """
     steps_per_epoch, last_epoch = len(dataset.train) // plan.batch_size, first_epoch + plan.epochs
     # On probabilities, some backends clip the loss and lose the gradient of confident mistakes.
     trained = keras.Model(model.input, model.layers[-1].input)
     with computing_in(plan.precision, model), ExitStack() as open_callbacks:
-        halves = cut_at_frozen(trained) if cache and not plan.shift else None
+        halves = cut_at_frozen(trained) if cache and not (plan.shift or plan.cutout) else None
         if cache and halves and cache.fill(halves, plan):
             trained, batches = halves.head, cache.training_batches(halves.tap_names, plan)
             inputs_at: Any = partial(cache.validation_inputs, halves.tap_names)
@@ -54,7 +54,7 @@ def fit(
             # Keras calls this only when `fit` succeeds.
             open_callbacks.callback(callback.on_train_end)
         history = trained.fit(
-            _with_static_shapes(batches, plan.epochs * steps_per_epoch),
+            with_static_shapes(batches, plan.epochs * steps_per_epoch),
             initial_epoch=first_epoch,
             epochs=last_epoch,
             steps_per_epoch=steps_per_epoch,
@@ -76,6 +76,7 @@ def image_batches(split: Split, plan: Plan) -> Iterator[Batch]:
         plan.seed,
         shift=plan.shift,
         flip=plan.flip,
+        cutout=plan.cutout,
         padding="constant" if plan.recipe == "paper" else "reflect",
         threads=INPUT_THREADS,
     )
@@ -93,7 +94,7 @@ def compile_for(to_logits: keras.Model, plan: Plan, steps_per_epoch: int) -> Non
     )
 
 
-def _with_static_shapes(batches: Iterator[Any], count: int) -> Any:
+def with_static_shapes(batches: Iterator[Any], count: int) -> Any:
     """Keras hides a generator's batch size from TensorFlow, and the fast paths depend on it."""
     if keras.backend.backend() != "tensorflow":
         return batches

@@ -30,6 +30,7 @@ class Plan:
     learning_rate: float
     label_smoothing: float
     shift: int
+    cutout: int
     flip: bool
     seed: int
     precision: str
@@ -45,14 +46,18 @@ def make_plan(settings: Settings, dataset: Dataset, device: Device, family: str 
     choose = _paper_choices if settings.recipe == "paper" else _fast_choices
     values = {
         "flip": dataset.mirror,
+        "cutout": 0,
         "precision": device.precision,
         "jit_compile": device.jit_compile,
         **choose(settings, dataset, family),
     }
     values |= {key: given[key] for key in Plan.__dataclass_fields__ if key in given}
     values["batch_size"] = min(values["batch_size"], len(dataset.train))
-    if values["shift"] >= min(dataset.image_shape[:2]):
-        raise ValueError(f"shift={values['shift']} is too far for images of {dataset.image_shape}.")
+    for key in ("shift", "cutout"):
+        if values[key] >= min(dataset.image_shape[:2]):
+            raise ValueError(
+                f"{key}={values[key]} is too much for images of {dataset.image_shape}."
+            )
     return Plan(**values)
 
 
@@ -69,8 +74,11 @@ def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str
     frozen = bool(settings.freeze_backbone)
     pretrained = bool(settings.weights) or settings.input_scale is not None
     # Small datasets need small batches to get enough steps, and large images to fit in memory.
-    fitting = 256 if frozen else 64 if family == "resnext29" else 2**21 // (height * width)
-    batch_size = min(settings.batch_size or _power_of_two(min(256, count // 20, fitting)), count)
+    most = 64 if family == "resnext29" else min(256, 2**21 // (height * width))
+    if frozen:
+        # On cached features, the optimizer costs as much as a batch of 256.
+        most = 512 if count >= 40_000 else 256
+    batch_size = min(settings.batch_size or _power_of_two(min(most, count // 20)), count)
     steps_per_epoch = count // batch_size
     usual = FAST_EPOCHS.get(
         settings.model or "", EPOCHS_FROM_WEIGHTS if pretrained else FAST_EPOCHS_OTHERWISE
@@ -82,6 +90,7 @@ def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str
     rate = min(0.2, 3.0 / math.sqrt(epochs * steps_per_epoch))
     if pretrained and not frozen:
         rate /= 10  # Larger steps would wipe out what the weights have learnt.
+    is_long = epochs > MOST_EPOCHS
     return {
         "optimizer": "muon",
         "epochs": epochs,
@@ -89,7 +98,8 @@ def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str
         "learning_rate": float(f"{rate:.3g}"),
         "label_smoothing": 0.2,
         # Without shifts, a frozen backbone needs to see each image only once.
-        "shift": 0 if frozen else min(height, width) // 16 * (1 if epochs <= 12 else 2),
+        "shift": 0 if frozen else min(height, width) // 16 * (1 if epochs <= 16 else 2),
+        "cutout": min(height, width) // 16 * 6 if is_long and dataset.mirror and not frozen else 0,
     }
 
 

@@ -26,6 +26,7 @@ RANGES = {
     "learning_rate": (0, math.inf),
     "label_smoothing": (0, 0.9),
     "shift": (0, 512),
+    "cutout": (0, 2048),
     "validation_share": (0, 0.9),
 }
 # The table of config.toml that describes a run, and sets nothing.
@@ -48,6 +49,7 @@ class Settings:
         input_scale: The pixels that your own model takes. Default: found from the model.
         width: A factor on the model's channels.
         shift: The most pixels by which a training image is moved.
+        cutout: The side of a square that is greyed over in each training image.
         flip: Whether training images are mirrored. Default: only colour images.
         validation_share: The share of the training split to validate on.
     """
@@ -68,6 +70,7 @@ class Settings:
     learning_rate: float | None = None
     label_smoothing: float | None = None
     shift: int | None = None
+    cutout: int | None = None
     flip: bool | None = None
     validation_share: float | None = None
     precision: str | None = None
