@@ -1,0 +1,80 @@
+"""Reading a folder of photos: time and peak memory, beside `image_dataset_from_directory`.
+
+    python benchmarks/folders.py 5000 50000
+
+Each contender opens the folder and draws two epochs of shuffled batches. The photos are generated
+224-pixel JPEGs, so 50,000 need 8 GB of temporary space for the cache.
+"""
+
+import io
+import os
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from racing import race
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+SIDE, BATCH = 224, 64
+
+
+def write_photos(root, count):
+    random, samples = np.random.default_rng(0), []
+    for _ in range(100):
+        detail = Image.fromarray(random.integers(0, 256, (40, 40, 3), "uint8"))
+        detail.resize((SIDE, SIDE)).save(buffer := io.BytesIO(), "jpeg", quality=90)
+        samples.append(buffer.getvalue())
+    for number in range(count):
+        (root / str(number % 10)).mkdir(parents=True, exist_ok=True)
+        (root / str(number % 10) / f"{number}.jpg").write_bytes(samples[number % len(samples)])
+
+
+def timed(open_folder):
+    start = time.perf_counter()
+    epoch = open_folder()
+    yield {"open_seconds": time.perf_counter() - start}
+    while True:
+        start = time.perf_counter()
+        yield sum(len(labels) for _, labels in epoch()) / (time.perf_counter() - start)
+
+
+def ours(root):
+    import mcn_keras as mcn
+    from mcn_keras.data.batches import training_batches
+
+    yield
+    yield from timed(lambda: partial(training_batches, mcn.load_dataset(root).train, BATCH, 1, 0))
+
+
+def stock(root):
+    import keras
+
+    def open_folder():
+        options = {"batch_size": BATCH, "image_size": (SIDE, SIDE), "verbose": False}
+        return keras.utils.image_dataset_from_directory(root, **options).as_numpy_iterator
+
+    yield
+    yield from timed(open_folder)
+
+
+def main():
+    for count in map(int, sys.argv[1:]):
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["MCN_CACHE_DIR"], root = f"{scratch}/cache", Path(scratch) / "photos"
+            write_photos(root, count)
+            contenders = {"ours, first time": ours, "ours, again": ours, "stock Keras": stock}
+            results = race({name: partial(run, root) for name, run in contenders.items()}, laps=2)
+        for name, result in results.items():
+            print(
+                f"{count:6} photos  {name:17}open {result.facts['open_seconds']:5.1f} s"
+                f"{result.rate:9.0f} images/s{result.peak_megabytes:6.0f} MB",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
