@@ -29,10 +29,11 @@ def _serve(contender, pipe):
 
 def race(contenders, laps=3):
     """Each contender's median rate, and its peak memory beyond that of its imports."""
-    context, pipes, facts = multiprocessing.get_context("spawn"), {}, {}
+    context, processes, pipes, facts = multiprocessing.get_context("spawn"), [], {}, {}
     for name, contender in contenders.items():
         pipes[name], theirs = context.Pipe()
-        context.Process(target=_serve, args=(contender, theirs), daemon=True).start()
+        processes.append(context.Process(target=_serve, args=(contender, theirs), daemon=True))
+        processes[-1].start()
         theirs.close()
         facts[name] = pipes[name].recv()
     rates = {name: [] for name in contenders}
@@ -44,4 +45,6 @@ def race(contenders, laps=3):
     for name, pipe in pipes.items():
         pipe.send(False)
         results[name] = Result(statistics.median(rates[name]), pipe.recv(), facts[name])
+    for process in processes:
+        process.join()
     return results

@@ -53,10 +53,8 @@ def main():
                     {key: partial(served, folder, batch) for key, folder in folders.items()}
                 )
                 ours, stock = (result.rate for result in results.values())
-                print(
-                    f"{name}, batch {batch}: {ours:.1f} and {stock:.1f} images/s, {ours / stock:.2f}x",
-                    flush=True,
-                )
+                rates = f"{ours:.1f} and {stock:.1f} images/s"
+                print(f"{name}, batch {batch}: {rates}, {ours / stock:.2f}x", flush=True)
 
 
 if __name__ == "__main__":

@@ -144,9 +144,10 @@ def main():
             raise SystemExit(f"These are not the same network: {results}")
         print(f"{name}, batch {job[1]}")
         for key, result in results.items():
+            ratio, start = results["ours"].rate / result.rate, result.facts["first_steps_seconds"]
             print(
-                f"  {key:9}{result.rate:10.1f} images/s  ours is {results['ours'].rate / result.rate:5.2f}x"
-                f"{result.peak_megabytes:8.0f} MB  start {result.facts['first_steps_seconds']:.0f} s",
+                f"  {key:9}{result.rate:10.1f} images/s  ours is {ratio:5.2f}x"
+                f"{result.peak_megabytes:8.0f} MB  start {start:.0f} s",
                 flush=True,
             )
 

@@ -19,8 +19,15 @@ from mcn_keras.data.images import DECODE_THREADS, pixel_limit, read_image
 from mcn_keras.data.load import DataSpec, open_source
 from mcn_keras.data.parallel import map_ahead
 from mcn_keras.models.files import ModelOrPath, class_names_of, load_model
-from mcn_keras.models.outputs import as_probabilities, image_shape_of, labels_of, output_kind
-from mcn_keras.models.views import over_views
+from mcn_keras.models.input_scale import evident_scale, guess_scale, taking_raw_pixels
+from mcn_keras.models.outputs import (
+    as_probabilities,
+    image_shape_of,
+    labels_of,
+    names_for,
+    output_kind,
+)
+from mcn_keras.models.views import check_views, over_views
 
 PathLike = str | os.PathLike[str]
 PIXELS_PER_BATCH = 256 * 32 * 32
@@ -46,20 +53,38 @@ class Prediction:
     probabilities: dict[str, float]
 
 
-def evaluate(model: ModelOrPath, data: DataSpec = "digits", views: int = 1) -> Evaluation:
+def evaluate(
+    model: ModelOrPath, data: DataSpec = "digits", views: int = 1, input_scale: str | None = None
+) -> Evaluation:
     """Scores a model on the data's test split, or on the last split that the data has.
 
-    `views` is 1; 2, to average with the mirror image; or 6, to add one-pixel shifts of both.
+    Args:
+        model: A classifier, a `.keras` file or a run folder.
+        data: As for `train`.
+        views: 1; 2, to average with the mirror image; or 6, to add one-pixel shifts of both.
+        input_scale: The pixels that your own model takes. Default: found from the model.
     """
+    check_views(views)
     model, source = load_model(model), open_source(data)
     height, width, channels = _image_shape(model)
     shape = (height or source.image_shape[0], width or source.image_shape[1], channels)
-    split = source.read(source.scored_split, shape)
-    split = replace(split, labels=in_model_order(split.labels, source, model))
-    notes = list(source.notes)
+
+    def read(name: str) -> Split:
+        split = source.read(name, shape)
+        return replace(split, labels=in_model_order(split.labels, source, model))
+
+    split, notes = read(source.scored_split), list(source.notes)
     if source.scored_split == "train":
         notes.append("There is no test split, so this counts any images that the model trained on.")
-    return replace(score(model, split, views), split=source.scored_split, notes=tuple(notes))
+    if source.named and not class_names_of(model):
+        order = ", ".join(names_for(model, source.class_names)[:12])
+        notes.append(f"The model has no class names. Its outputs are taken in the order {order}.")
+    if not (input_scale or evident_scale(model)):
+        sample = read(source.splits[0]).sample(2 * inference_batch_size(shape), 0)
+        input_scale, evidence = guess_scale(model, sample.images(), sample.labels)
+        notes.append(f"It was fed the input scale {input_scale}, since {evidence}.")
+    result = score(taking_raw_pixels(model, input_scale), split, views)
+    return replace(result, split=source.scored_split, notes=tuple(notes))
 
 
 def score(model: keras.Model, split: Split, views: int = 1) -> Evaluation:
@@ -80,18 +105,24 @@ def probability_batches(model: keras.Model, split: Split, views: int = 1) -> Ite
 
 
 def predict(
-    model: ModelOrPath, paths: PathLike | Iterable[PathLike], views: int = 1
+    model: ModelOrPath,
+    paths: PathLike | Iterable[PathLike],
+    views: int = 1,
+    input_scale: str | None = None,
 ) -> list[Prediction]:
     """Classifies image files, and the images under folders."""
-    return list(predictions(model, paths, views))
+    return list(predictions(model, paths, views, input_scale))
 
 
 def predictions(
-    model: ModelOrPath, paths: PathLike | Iterable[PathLike], views: int = 1
+    model: ModelOrPath,
+    paths: PathLike | Iterable[PathLike],
+    views: int = 1,
+    input_scale: str | None = None,
 ) -> Iterator[Prediction]:
     """`predict`, one by one. Unreadable files are named in an error after all the others."""
     files = _list_files([paths] if isinstance(paths, str | os.PathLike) else paths)
-    model = load_model(model)
+    model = taking_raw_pixels(load_model(model), input_scale)
     shape, labels = _image_shape(model), labels_of(model)
     batch_size = 1 if None in shape else min(inference_batch_size(shape), len(files))
     problems: list[str] = []
@@ -144,7 +175,7 @@ def in_model_order(labels: np.ndarray, source: Source, model: keras.Model) -> np
     known = labels_of(model)
     numbered = known == tuple(map(str, range(len(known))))
     used = {source.class_names[label] for label in np.unique(labels)}
-    if source.named and used <= set(known):
+    if source.named and (used if class_names_of(model) else set(source.class_names)) <= set(known):
         position = {name: index for index, name in enumerate(known)}
         return np.array([position.get(name, -1) for name in source.class_names])[labels]
     if source.named and class_names_of(model) and not numbered:

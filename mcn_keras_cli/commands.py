@@ -144,12 +144,18 @@ def compare(
 
 
 @app.command()
-def evaluate(model: ModelFile, data: Data, views: Views = 1, as_json: Json = False) -> None:
+def evaluate(
+    model: ModelFile,
+    data: Data,
+    views: Views = 1,
+    input_scale: InputScale = None,
+    as_json: Json = False,
+) -> None:
     """Score a model on the data's test split."""
     with library():
         import mcn_keras as mcn
 
-        result = mcn.evaluate(model, data, views)
+        result = mcn.evaluate(model, data, views, input_scale)
         for note in result.notes:
             typer.echo(note, err=True)
         count, figures = len(result.labels), {"accuracy": result.accuracy, "loss": result.loss}
@@ -170,13 +176,14 @@ def predict(
     model: ModelFile,
     paths: Annotated[list[Path], Argument(metavar="FILES_OR_FOLDERS...", help="The images.")],
     views: Views = 1,
+    input_scale: InputScale = None,
     as_json: Json = False,
 ) -> None:
     """Classify images."""
     with library():
         from mcn_keras.inference import predictions
 
-        for answer in predictions(model, paths, views):
+        for answer in predictions(model, paths, views, input_scale):
             if as_json:
                 typer.echo(json.dumps(vars(answer) | {"path": str(answer.path)}))
             else:
@@ -197,12 +204,13 @@ def export(
         str, Option(help="savedmodel, for TF Serving; or keras, which needs only Keras to load.")
     ] = "savedmodel",
     views: Views = 1,
+    input_scale: InputScale = None,
 ) -> None:
     """Write a folded copy of a model for serving."""
     with library():
         import mcn_keras as mcn
 
-        typer.echo(f"Wrote {mcn.export(model, destination, format, views)}")
+        typer.echo(f"Wrote {mcn.export(model, destination, format, views, input_scale)}")
 
 
 @app.command("list")

@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,7 +21,9 @@ def library() -> Iterator[None]:
         return
     try:
         _import_quietly()
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: typer.echo(f"Warning: {message}", err=True)
+            yield
     except BrokenPipeError:
         raise  # The reader has gone, as with `| head`. Typer ends quietly.
     except USER_ERRORS as error:

@@ -7,6 +7,7 @@ from serving_helpers import needs_xla
 
 import mcn_keras as mcn
 from mcn_keras.models.graph import all_layers, trace
+from mcn_keras.models.outputs import output_kind
 from mcn_keras.models.taps import TapFinder
 
 
@@ -54,6 +55,9 @@ MODELS = {
     "logits": lambda: classifier(None),
     "bounded": lambda: classifier("tanh"),
     "softmax_layer": lambda: convnet(layers.Flatten(), layers.Dense(3), layers.Softmax()),
+    "cast_last": lambda: convnet(
+        layers.Flatten(), layers.Dense(3, "softmax"), layers.Activation(None)
+    ),
     "conv_top": lambda: convnet(layers.Conv2D(3, 5, activation="softmax"), layers.Flatten()),
     "no_top": convnet,
     "nested": nested,
@@ -87,7 +91,8 @@ def test_it_starts_the_same_learns_at_once_and_leaves_the_original(name, extend)
     extended.compile(keras.optimizers.SGD(1e-3), "mse", run_eagerly=True)
     first = extended.train_on_batch(x, target)
     assert np.mean((array(extended(x, training=True)) - target) ** 2) < first
-    if name in ("softmax", "softmax_layer", "conv_top", "shared"):
+    if name in ("softmax", "softmax_layer", "cast_last", "conv_top", "shared"):
+        assert output_kind(model) == output_kind(extended) == "softmax"
         assert_close(array(extended(x)).sum(axis=1), np.ones(4))
     assert_close(mcn.fold(extended)(x), array(extended(x)), 1e-4)
     np.testing.assert_equal(state(model), before)
@@ -105,6 +110,21 @@ def test_a_new_classifier_and_the_freeze_flag(tmp_path):
     frozen.save(tmp_path / "m.keras")
     again, x = keras.models.load_model(tmp_path / "m.keras"), example(model)
     np.testing.assert_array_equal(array(again(x)), array(frozen(x)))
+
+
+def test_statistics_pinned_by_training_false_stay_pinned():
+    x, base = keras.Input((28, 28, 1)), convnet()
+    model = keras.Model(x, layers.Dense(2)(layers.Flatten()(base(x, training=False))))
+    assert not mcn.grow(model).get_layer("n2").trainable
+    model = keras.Model(x, layers.Dense(2)(layers.Flatten()(base(x))))
+    assert mcn.grow(model).get_layer("n2").trainable
+
+
+def test_a_recurrent_layers_summary_is_kept():
+    body = [layers.Embedding(9, 4, mask_zero=True), layers.LSTM(5, name="lstm"), layers.Dense(2)]
+    appended = mcn.append_mcn(keras.Sequential([keras.Input((None,), dtype="int32"), *body]), 3)
+    assert appended.get_layer("head_x_bn").input is appended.get_layer("lstm").output
+    assert_close(appended(np.array([[3, 1, 0, 0]])), array(appended(np.array([[3, 1]]))))
 
 
 def found_taps(model):

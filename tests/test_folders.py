@@ -49,6 +49,34 @@ def test_a_test_class_that_training_lacks_is_named(tmp_path):
         load_dataset(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("training_set", "test_set"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("TrainData", "TEST"),
+    ],
+)
+def test_split_folders_as_archives_name_them(tmp_path, names):
+    write_folder(tmp_path / names[0])
+    write_folder(tmp_path / names[1], each=2)
+    dataset = load_dataset(tmp_path)
+    assert (dataset.class_names, len(dataset.test)) == (("a", "b", "c"), 6)
+
+
+def test_numbered_classes_are_in_numerical_order(tmp_path):
+    write_folder(tmp_path, names := tuple(map(str, range(12))), each=2)
+    assert open_source(tmp_path).class_names == names
+
+
+def test_loaded_images_outlive_an_update_of_the_cache(tmp_path):
+    images, _ = write_folder(tmp_path)
+    loaded = open_source(tmp_path).read("train", (8, 8, 3))
+    (tmp_path / "a" / "000.png").unlink()
+    assert len(read(tmp_path)[1]) == 17
+    np.testing.assert_array_equal(loaded.images(), images)
+
+
 def test_a_class_may_be_called_train(tmp_path):
     write_folder(tmp_path, ("bus", "car", "train"))
     assert load_dataset(tmp_path).class_names == ("bus", "car", "train")
@@ -146,7 +174,7 @@ def test_the_cache_decodes_only_what_changed(tmp_path, monkeypatch):
     decoded = []
     monkeypatch.setattr(cache, "read_image", lambda f, s: decoded.append(f) or read_image(f, s))
     read(root)
-    read(root)
+    read(root / ".." / "photos")
     assert len(decoded) == 18
     shutil.copyfile(root / "c/017.png", root / "a/001.png")
     (root / "a/000.png").unlink()

@@ -163,8 +163,15 @@ def test_stock_grouped_convolutions_export_without_xla_or_not_at_all(tmp_path):
     model.export(tmp_path / "stock", verbose=False)
     assert needs_xla(tmp_path / "stock")
     assert not needs_xla(mcn.export(model, tmp_path / "ours"))
+    model = randomize(linear_model(keras.layers.Conv1D(4, 3, groups=2), shape=(8, 4)))
+    version, x = mcn.export(model, tmp_path / "1d"), normal(2, 8, 4)
+    assert not needs_xla(version)
+    assert_close(
+        keras.layers.TFSMLayer(str(version), "serving_default")(x)["outputs"], array(model(x))
+    )
+    model = linear_model(keras.layers.Conv2D(4, 3, data_format="channels_first"), shape=(2, 8, 8))
     with pytest.raises(ValueError, match="needs XLA"):
-        mcn.export(linear_model(keras.layers.Conv1D(4, 3, groups=2), shape=(8, 4)), tmp_path / "no")
+        mcn.export(model, tmp_path / "no")
 
 
 @pytest.mark.slow

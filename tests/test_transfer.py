@@ -12,7 +12,8 @@ from helpers import array, assert_close, pixels, small_arrays, write_folder
 from keras import layers
 
 import mcn_keras as mcn
-from mcn_keras.models import imagenet
+from mcn_keras.data.images import read_image
+from mcn_keras.models import imagenet, input_scale
 from mcn_keras.models.transfer import freeze_backbone
 from mcn_keras.training import Settings, features, fitting, own_model
 from mcn_keras.training.comparing import Comparison, HeadResult
@@ -160,6 +161,7 @@ def test_a_users_file_is_improved_at_its_own_input_scale(own_file, tmp_path):
     accuracy = (array(original(test.images() / 255)).argmax(axis=1) == test.labels).mean()
     run = mcn.train(own_file, "digits", tmp_path, epochs=5, verbose=False)
     assert run.settings.input_scale == "0-1"
+    assert mcn.evaluate(own_file, "digits").accuracy == accuracy
     assert (
         mcn.evaluate(tmp_path, "digits").accuracy == run.metrics["test_accuracy"] > accuracy + 0.05
     )
@@ -171,16 +173,41 @@ def test_a_users_file_is_improved_at_its_own_input_scale(own_file, tmp_path):
 @pytest.mark.parametrize("mode", ["tf", "torch", "caffe"])
 def test_keras_applications_scales_are_found_and_reproduced(mode):
     images = pixels(36, 8, 8, 3)
-    dataset = mcn.load_dataset(small_arrays(x_train=images), validation_share=0)
     scaled = keras.applications.imagenet_utils.preprocess_input(images.astype("float32"), mode=mode)
     model = keras.Sequential(
         [keras.Input((8, 8, 3)), layers.Conv2D(6, 3), layers.BatchNormalization(momentum=0)]
     )
     model(scaled, training=True)
-    assert own_model.guess_input_scale(model, dataset)[0] == mode
+    assert input_scale.guess_scale(model, images, None)[0] == mode
+    assert_close(input_scale.taking_raw_pixels(model, mode)(images), array(model(scaled)), 1e-4)
+
+
+@pytest.mark.parametrize(("divisor", "scale"), [(1, "0-255"), (255, "0-1")])
+def test_an_adapted_normalization_shows_its_scale(divisor, scale):
+    norm = layers.Normalization()
+    norm.adapt(pixels(9, 4, 4, 3) / divisor)
+    assert input_scale.evident_scale(keras.Sequential([keras.Input((4, 4, 3)), norm])) == scale
+
+
+def test_predict_and_export_take_an_input_scale_and_warn_without_one(own_file, tmp_path):
+    write_folder(tmp_path, ("a",), each=1)
+    with pytest.warns(UserWarning, match="0-255"):
+        mcn.predict(own_file, tmp_path)
+    image = read_image(tmp_path / "a" / "000.png", (8, 8, 1))[None].astype("float32")
+    expected = array(keras.models.load_model(own_file)(image / 255))
+    (answer,) = mcn.predict(own_file, tmp_path, input_scale="0-1")
+    assert_close(np.array([list(answer.probabilities.values())]), expected)
+    version = mcn.export(own_file, tmp_path / "out", input_scale="0-1")
     assert_close(
-        own_model.taking_raw_pixels(model, mode, dataset)(images), array(model(scaled)), 1e-4
+        layers.TFSMLayer(str(version), "serving_default")(image)["probabilities"], expected
     )
+
+
+def test_a_model_with_augmentation_layers_grows_in_bfloat16(own_file, tmp_path):
+    parts = [keras.Input((8, 8, 1)), layers.RandomRotation(0.01), keras.models.load_model(own_file)]
+    options = {"max_blocks": 1, "epochs": 1, "precision": "mixed_bfloat16", "verbose": False}
+    run = mcn.train_deeper(keras.Sequential(parts), "digits", tmp_path, **options)
+    assert run.metrics["test_accuracy"] > 0.7
 
 
 def test_a_sigmoid_becomes_two_named_classes():

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import math
+import mmap
 import os
 import shutil
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +24,17 @@ from mcn_keras.data.parallel import map_ahead
 DECODER_VERSION = 1
 
 
-@dataclass(frozen=True)
 class CachedPixels:
-    path: Path
-    shape: ImageShape
+    """Keeps its file open, so that it outlives another process's update of the cache."""
+
+    def __init__(self, path: Path, shape: ImageShape) -> None:
+        self.shape, self.descriptor = shape, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
 
     def __getitem__(self, rows: Any) -> np.ndarray:
         # A mapping kept open would count every page it has touched as this process's memory.
-        return np.asarray(np.memmap(self.path, "uint8", "r").reshape(-1, *self.shape)[rows])
+        mapping = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(mapping, "uint8").reshape(-1, *self.shape)[rows]
 
 
 def cache_root() -> Path:
@@ -47,30 +52,34 @@ def cached_images(
     """
     folder = cache_root() / "images" / _digest([origin, shape, DECODER_VERSION])
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-    current = CachedPixels(folder / f"{_digest(list(keys))}.pixels", shape)
+    current = folder / f"{_digest(list(keys))}.pixels"
     with FileLock(folder / "lock"):
-        if current.path.exists() and current.path.stat().st_size == len(keys) * math.prod(shape):
-            return current
-        outdated = [path for path in folder.glob("*.pixels") if path != current.path]
-        known = {
-            key: (CachedPixels(path, shape), row)
-            for path in outdated
-            for row, key in enumerate(json.loads(path.with_suffix(".json").read_text()))
-        }
-        _write(current, keys, files(), known)
-        for path in outdated:
-            path.unlink()
-            path.with_suffix(".json").unlink()
-    return current
+        if not (current.exists() and current.stat().st_size == len(keys) * math.prod(shape)):
+            outdated = [path for path in folder.glob("*.pixels") if path != current]
+            _write(current, shape, keys, files(), _rows_by_key(outdated, shape))
+            for path in outdated:
+                with suppress(PermissionError):  # Windows keeps a file that a run has open.
+                    path.unlink()
+                    path.with_suffix(".json").unlink()
+        return CachedPixels(current, shape)
+
+
+def _rows_by_key(paths: list[Path], shape: ImageShape) -> dict[str, tuple[CachedPixels, int]]:
+    known: dict[str, tuple[CachedPixels, int]] = {}
+    for path in paths:
+        pixels, keys = CachedPixels(path, shape), json.loads(path.with_suffix(".json").read_text())
+        known |= {key: (pixels, row) for row, key in enumerate(keys)}
+    return known
 
 
 def _write(
-    target: CachedPixels,
+    target: Path,
+    shape: ImageShape,
     keys: Sequence[str],
     files: Iterable[ImageFile],
     known: dict[str, tuple[CachedPixels, int]],
 ) -> None:
-    folder, needed = target.path.parent, len(keys) * math.prod(target.shape)
+    folder, needed = target.parent, len(keys) * math.prod(shape)
     if needed > shutil.disk_usage(folder).free:
         raise OSError(
             f"The decoded images need {needed / 1e9:.1f} GB in {folder}. Free that much, set "
@@ -83,7 +92,7 @@ def _write(
             pixels, row = known[key]
             return pixels[[row]].tobytes()
         try:
-            return read_image(file, target.shape).tobytes()
+            return read_image(file, shape).tobytes()
         except ValueError as error:
             return f"{file if isinstance(file, Path) else key}: {error}"
 
@@ -98,8 +107,8 @@ def _write(
                     output.write(result)
         if problems:
             raise UnreadableImages(problems)
-        target.path.with_suffix(".json").write_text(json.dumps(list(keys)))
-        draft.replace(target.path)
+        target.with_suffix(".json").write_text(json.dumps(list(keys)))
+        draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
 

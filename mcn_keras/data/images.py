@@ -56,7 +56,9 @@ def read_image(file: ImageFile, shape: ImageShape) -> np.ndarray:
 def conform(image: Image.Image, shape: ImageShape) -> np.ndarray:
     height, width, channels = shape
     if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype("uint8"))
+        values = np.asarray(image)
+        is_deep = image.mode != "I" or values.max() > 255
+        image = Image.fromarray((values >> (8 if is_deep else 0)).clip(0, 255).astype("uint8"))
     elif image.mode == "F":
         values = np.asarray(image)
         image = Image.fromarray(values * 255 if values.max() <= 1 else values)

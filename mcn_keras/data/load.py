@@ -81,12 +81,16 @@ def load_dataset(
 
     if "validation" in splits:
         validation = splits["validation"]
+        if validation_share is not None:
+            notes.append("The data has its own validation split, so validation_share is not used.")
     elif validation_share is None:
         count = min(round(VALIDATION_SHARE * len(train)), MOST_VALIDATION_IMAGES)
         train, validation = train.hold_out(min(count, limit or count), SPLIT_SEED)
     else:
         train, validation = train.hold_out(round(validation_share * len(train)), SPLIT_SEED)
     if limit is not None:
+        if limit < (classes := len(set(train.labels.tolist()))):
+            raise ValueError(f"A limit of {limit} images cannot cover the {classes} classes.")
         train = train.sample(limit, SPLIT_SEED)
     return Dataset(
         source.name, source.class_names, shape, train, validation, test, source.mirror, tuple(notes)

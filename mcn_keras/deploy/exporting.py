@@ -11,7 +11,7 @@ import keras
 
 from mcn_keras.deploy.folding import fold, simplify
 from mcn_keras.models.files import ModelOrPath, load_model, save_model
-from mcn_keras.models.outputs import check_single_path
+from mcn_keras.models.input_scale import taking_raw_pixels
 from mcn_keras.models.views import check_views
 from mcn_keras.suggest import did_you_mean
 
@@ -30,6 +30,7 @@ def export(
     destination: str | os.PathLike[str],
     format: str = "savedmodel",
     views: int = 1,
+    input_scale: str | None = None,
 ) -> Path:
     """Writes the folded model, and returns the path of what it wrote.
 
@@ -40,6 +41,7 @@ def export(
             `model.keras`.
         format: `"savedmodel"`, or `"keras"` for a file that loads without this package.
         views: How many test-time views a SavedModel averages: 1, 2 or 6.
+        input_scale: The pixels that your own model takes, if not 0-255. The export takes 0-255.
     """
     check_views(views)
     format, path = format.lower().replace("_", ""), Path(destination).expanduser()
@@ -49,6 +51,11 @@ def export(
         )
     if format == "keras" and views > 1:
         raise ValueError("Test-time views can be built only into a SavedModel.")
+    model = (
+        taking_raw_pixels(load_model(model), input_scale)
+        if input_scale or format != "keras"
+        else model
+    )
     if format == "keras":
         return _export_keras(model, path if path.suffix == ".keras" else path / "model.keras")
     return _export_saved_model(model, path, views)
@@ -77,9 +84,7 @@ def _export_saved_model(model: ModelOrPath, base: Path, views: int) -> Path:
         )
     if (base / "saved_model.pb").exists():
         raise ValueError(f"{base} is one version of a model. Pass the folder above it.")
-    model = load_model(model)
-    check_single_path(model)
-    folded = simplify(model)
+    folded = simplify(load_model(model))
     base.mkdir(parents=True, exist_ok=True)
     # TF Serving loads any numbered folder as soon as it sees it, even a half-written one.
     with tempfile.TemporaryDirectory(dir=base, prefix=".writing-") as scratch:

@@ -18,10 +18,14 @@ CHANNELS_LAST = {"data_format": "channels_last"}
 def lower(layer: Any, x: Any) -> keras.Model | None:
     """A stock model that computes `layer(x)` for inference, or `None` if it needs no rewriting."""
     rewrite = REWRITES.get(type(layer))
-    if rewrite is None or (type(layer) is layers.Conv2D and layer.groups == 1):
+    if rewrite is None or (rewrite is _stock_grouped and not _is_grouped(layer)):
         return None
     inputs = keras.tree.map_structure(lambda t: keras.Input(batch_shape=t.shape), x)
     return keras.Model(inputs, rewrite(layer, inputs))
+
+
+def _is_grouped(layer: Any) -> bool:
+    return layer.groups > 1 and layer.data_format == "channels_last"
 
 
 class _StockBlock:
@@ -86,7 +90,7 @@ def _our_grouped(layer: GroupedConv2D, x: KerasTensor) -> KerasTensor:
     return _split_groups(layer, x, strides, padding)
 
 
-def _stock_grouped(layer: layers.Conv2D, x: KerasTensor) -> KerasTensor:
+def _stock_grouped(layer: Any, x: KerasTensor) -> KerasTensor:
     x = _split_groups(layer, x, layer.strides, layer.padding, dilation_rate=layer.dilation_rate)
     linear = layer.activation is keras.activations.linear
     return x if linear else layers.Activation(layer.activation)(x)
@@ -97,7 +101,7 @@ def _split_groups(
 ) -> KerasTensor:
     kernel, *bias = layer.get_weights()
     channels, size = x.shape[-1], kernel.shape[-2]
-    if size == 1 and len(set(strides)) == 1:
+    if size == 1 and len(strides) == 2 and strides[0] == strides[1]:
         kernel = kernel.reshape(*kernel.shape[:2], channels, -1)
         depthwise = layers.DepthwiseConv2D(
             kernel.shape[:2],
@@ -113,11 +117,16 @@ def _split_groups(
     by_group = zip(*(np.split(w, layer.groups, axis=-1) for w in (kernel, *bias)), strict=True)
     for group, weights in enumerate(by_group):
         name = f"{layer.name}_group{group + 1}"
-        # No stock layer slices channels, but cropping "channels first" cuts the last two axes.
-        margins = ((0, 0), (group * size, channels - (group + 1) * size))
-        part = layers.Cropping2D(margins, "channels_first", name=f"{name}_slice")(x)
+        part = _channels(x, group * size, (group + 1) * size, f"{name}_slice")
         parts.append(_linear(part, list(weights), name, strides, padding, **options))
     return layers.Concatenate(name=layer.name)(parts) if len(parts) > 1 else parts[0]
+
+
+def _channels(x: KerasTensor, start: int, stop: int, name: str) -> KerasTensor:
+    if len(x.shape) != 4:
+        return x[..., start:stop]
+    # No stock layer slices channels, but cropping "channels first" cuts the last two axes.
+    return layers.Cropping2D(((0, 0), (start, x.shape[-1] - stop)), "channels_first", name=name)(x)
 
 
 def _pad(
@@ -161,5 +170,5 @@ REWRITES: dict[type, Any] = {
     FastConv2D: _stock_parent,
     NamedClasses: _activation,
     GroupedConv2D: _our_grouped,
-    layers.Conv2D: _stock_grouped,
+    **dict.fromkeys((layers.Conv1D, layers.Conv2D, layers.Conv3D), _stock_grouped),
 }

@@ -31,16 +31,23 @@ def write_saved_model(folded: keras.Model, folder: str, views: int = 1) -> None:
     def network(x: tf.Tensor) -> tf.Tensor:
         return over_views(lambda view: one_view(tf.cast(view, spec.dtype)), x, views)
 
-    def answer(probabilities: tf.Tensor) -> dict[str, tf.Tensor]:
-        if kind == "values":
-            return {"outputs": probabilities}
+    def answer(output: tf.Tensor) -> dict[str, tf.Tensor]:
+        if kind != "values":
+            return classes(output)
+        # Several plain outputs from an image may be logits, as `predict` takes them to be.
+        may_be_logits = image_shape and output.shape.rank == 2 and output.shape[-1] > 1
+        return {"outputs": output} | (
+            classes(as_probabilities(output, kind)) if may_be_logits else {}
+        )
+
+    def classes(probabilities: tf.Tensor) -> dict[str, tf.Tensor]:
         class_id = tf.argmax(probabilities, axis=-1)
         label = tf.gather(tf.constant(labels_of(folded)), class_id)
         return {"probabilities": probabilities, "class_id": class_id, "label": label}
 
     _refuse_xla(one_view.get_concrete_function().graph)
     archive = keras.export.ExportArchive()
-    archive.track(folded)
+    # The archive finds the weights itself; `track` makes older Keras store them twice.
     if image_shape is None:
         signature = tf.TensorSpec((None, *spec.shape[1:]), spec.dtype, "inputs")
         archive.add_endpoint("serving_default", lambda inputs: answer(network(inputs)), [signature])
@@ -89,5 +96,5 @@ def _refuse_xla(graph: tf.Graph) -> None:
         if "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b:
             raise ValueError(
                 f"{operation.name} needs XLA, which TF Serving disables by default. Keras uses "
-                "XLA for channels-first convolutions, and for grouped 1-D and 3-D ones."
+                "XLA for channels-first convolutions."
             )

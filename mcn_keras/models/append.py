@@ -184,7 +184,9 @@ class Surgery:
             changes: dict[str, Any] = {}
             is_layer = isinstance(original, layers.Layer)
             if is_layer:
-                changes["trainable"] = original.trainable and not self.freeze
+                # Opening `base(x, training=False)` must not set its statistics moving.
+                pinned = call.inference_only and isinstance(original, layers.BatchNormalization)
+                changes["trainable"] = original.trainable and not (self.freeze or pinned)
             if self.demote_head and heads.in_head(original) and original.name != heads.PREDICTIONS:
                 changes["name"] = f"base_{original.name}"
             copy = copies[id(original)] = copier.copy(original, **changes)

@@ -41,6 +41,11 @@ def load_model(model: ModelOrPath) -> keras.Model:
     except PermissionError:
         raise
     except Exception as error:
+        if "safe_mode" in str(error):
+            raise ValueError(
+                f"{path} holds Python code, such as a Lambda layer, and loading it would run that. "
+                "Use stock layers such as Rescaling, or load it in Python and pass the model."
+            ) from error
         cause = str(error).split("Exception encountered:")[-1].strip().split("\n")[0][:400]
         raise ValueError(f"{path} is damaged or is not a loadable Keras model: {cause}") from error
     if names:

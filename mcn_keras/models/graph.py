@@ -32,6 +32,7 @@ class Call:
     args: Any
     kwargs: dict[str, Any]
     output: Any
+    inference_only: bool = False
 
     @property
     def inputs(self) -> list[KerasTensor]:
@@ -132,6 +133,15 @@ def trace(model: keras.Model, expand: Callable[..., keras.Model | None] | None =
     calls: list[Call] = []
 
     def visit(operation: Any, *args: Any, **kwargs: Any) -> Any:
+        first = len(calls)
+        output = open_up(operation, *args, **kwargs)
+        # Keras also writes `training=False` where a call's default is that.
+        if kwargs.get("training") is False and is_graph(operation):
+            for call in calls[first:]:
+                call.inference_only = True
+        return output
+
+    def open_up(operation: Any, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("inputs")
         if isinstance(operation, keras.Sequential):
             for layer in operation.layers:

@@ -1,5 +1,6 @@
 """What a model takes, and what its output means."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import keras
@@ -11,14 +12,12 @@ from mcn_keras.models.graph import (
     Call,
     Copier,
     Graph,
-    all_layers,
     is_graph,
     set_weights,
     tensors_in,
 )
 from mcn_keras.models.heads import PREDICTIONS
 
-RESHAPING = (layers.Reshape, layers.Flatten, layers.Identity)
 OutputKind = Literal["softmax", "sigmoid", "logits", "values"]
 
 
@@ -41,13 +40,43 @@ def output_kind(model: keras.Model) -> OutputKind:
     """`"values"` where nothing marks the output as class scores: features, or a regression."""
     if len(model.outputs[0].shape) != 2:
         return "values"
-    last = next(x for x in reversed(list(all_layers(model))) if not isinstance(x, RESHAPING))
-    activation = getattr(last, "activation", None)
-    if activation is keras.activations.softmax or isinstance(last, keras.layers.Softmax):
-        return "softmax"
-    if activation is keras.activations.sigmoid:
-        return "sigmoid"
-    return "logits" if last.name == PREDICTIONS or class_names_of(model) else "values"
+    operations = list(_operations(model))
+    deciding = next((op for op in reversed(operations) if not _passes_through(op)), None)
+    if kind := _squashing(deciding):
+        return kind
+    return "logits" if operations[-1].name == PREDICTIONS or class_names_of(model) else "values"
+
+
+def _operations(model: keras.Model) -> Iterator[Any]:
+    for operation in model.layers if isinstance(model, keras.Sequential) else model.operations:
+        yield from _operations(operation) if is_graph(operation) else [operation]
+
+
+def _passes_through(operation: Any) -> bool:
+    """Whether it leaves the values as they are at inference."""
+    if isinstance(operation, layers.Activation):
+        return operation.activation is keras.activations.linear
+    return type(operation).__name__ in (
+        "Reshape",
+        "Flatten",
+        "Squeeze",
+        "Identity",
+        "Dropout",
+        "Cast",
+    )
+
+
+def _squashing(operation: Any) -> OutputKind | None:
+    activation = getattr(getattr(operation, "activation", None), "__name__", "")
+    name = activation or type(operation).__name__.lower()
+    kinds: dict[str, OutputKind] = {"softmax": "softmax", "sigmoid": "sigmoid"}
+    return "logits" if name.replace("_", "") == "logsoftmax" else kinds.get(name)
+
+
+def names_for(model: keras.Model, data_names: tuple[str, ...]) -> tuple[str, ...]:
+    """The model's class names. One that has none takes the data's, unless those are its numbers."""
+    by_number = set(data_names) <= set(labels_of(model))
+    return labels_of(model) if class_names_of(model) or by_number else data_names
 
 
 def labels_of(model: keras.Model) -> tuple[str, ...]:
@@ -73,23 +102,20 @@ def open_activation(graph: Graph) -> tuple[Graph, KerasTensor]:
     or a sigmoid.
     """
     output = tensors_in(graph.output)[0]
-    call = graph.producer(output)
-    while call and isinstance(call.operation, RESHAPING):
+    last = call = graph.producer(output)
+    while call and _passes_through(call.operation):
         call = graph.producer(call.inputs[0])
-    if call is None:
-        return graph, output
-    layer = call.operation
-    activation = getattr(layer, "activation", None)
-    gives_probabilities = type(layer).__name__ in ("Softmax", "Sigmoid", "LogSoftmax")
-    gives_probabilities |= activation in (keras.activations.softmax, keras.activations.sigmoid)
-    if not gives_probabilities and len(output.shape) > 2:
-        return graph, output
-    if (gives_probabilities and activation is None) or isinstance(
-        layer, layers.Activation | layers.ReLU
-    ):
+    layer: Any = call and call.operation
+    activation = getattr(layer, "activation", keras.activations.linear)
+    is_own_call = isinstance(layer, layers.Activation | layers.ReLU) or (
+        _squashing(layer) and not hasattr(layer, "activation")
+    )
+    is_fused = isinstance(layer, LINEAR_LAYERS) and activation is not keras.activations.linear
+    counts = _squashing(layer) or len(output.shape) == 2
+    if call is None or not (counts and (is_own_call or is_fused)):
+        return graph, last.inputs[0] if last and last.operation.name == PREDICTIONS else output
+    if is_own_call:
         return graph, call.inputs[0]
-    if activation in (None, keras.activations.linear) or not isinstance(layer, LINEAR_LAYERS):
-        return graph, output
     linear = Copier().copy(layer, activation=None)
     linear.build(call.inputs[0].shape)
     set_weights(linear, layer.get_weights())

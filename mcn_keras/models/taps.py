@@ -58,7 +58,7 @@ class TapFinder:
         calls = self.graph.up_to(output).calls
         depth: dict[int, int] = {}
         collapsed: set[int] = set()
-        maps = []
+        maps: list[KerasTensor] = []
         for call in calls:
             tensor, inputs = tensors_in(call.output)[0], list(map(id, call.inputs))
             layers_before = max((depth.get(key, 0) for key in inputs), default=0)
@@ -66,6 +66,8 @@ class TapFinder:
             is_map = 3 <= len(tensor.shape) <= 5 and "float" in tensor.dtype
             if type(call.operation).__name__.startswith(COLLAPSING) or collapsed >= set(inputs):
                 collapsed.add(id(tensor))
+            elif _has_kernel(call) and len(tensor.shape) == 2 < len(call.inputs[0].shape):
+                maps = []  # A recurrent layer's summary is the feature, not the sequence before it.
             elif is_map and depth[id(tensor)]:
                 maps.append(tensor)
         if open_activation(self.graph)[1] is not tensors_in(self.graph.output)[0]:

@@ -6,8 +6,7 @@ import numpy as np
 from mcn_keras.data import Split
 from mcn_keras.inference import probability_batches
 from mcn_keras.models.heads import LOGITS
-
-FACTORS = np.geomspace(0.25, 4, 41)
+from mcn_keras.models.temperature import FACTORS, losses_by_factor
 
 
 def calibrate(model: keras.Model, validation: Split) -> None:
@@ -20,12 +19,3 @@ def calibrate(model: keras.Model, validation: Split) -> None:
     losses = np.sum([losses_by_factor(*batch, doubt) for batch in batches], axis=0)
     layer = model.get_layer(LOGITS)
     layer.set_weights([weight * FACTORS[losses.argmin()] for weight in layer.get_weights()])
-
-
-def losses_by_factor(
-    probabilities: np.ndarray, labels: np.ndarray, doubt: float = 0
-) -> list[float]:
-    """The summed cross-entropy, were the logits multiplied by each of `FACTORS`."""
-    logits = np.log(np.maximum(probabilities, 1e-30), dtype=float)
-    target = (1 - doubt) * logits[np.arange(len(labels)), labels] + doubt * logits.mean(axis=1)
-    return [(np.log(np.exp(f * logits).sum(axis=1)) - f * target).sum() for f in FACTORS]

@@ -44,6 +44,7 @@ def computing_in(precision: str, model: keras.Model) -> Iterator[None]:
         if layer.name not in (LOGITS, PREDICTIONS)
         and layer.variable_dtype == "float32"
         and not isinstance(layer, keras.layers.InputLayer)
+        and not _is_preprocessing(layer)
     }
     for layer in previous:
         layer.dtype_policy = precision
@@ -52,6 +53,13 @@ def computing_in(precision: str, model: keras.Model) -> Iterator[None]:
     finally:
         for layer, policy in previous.items():
             layer.dtype_policy = policy
+
+
+def _is_preprocessing(layer: keras.layers.Layer) -> bool:
+    """TensorFlow's image transforms have no bfloat16 kernels."""
+    return ".preprocessing." in type(layer).__module__ and not isinstance(
+        layer, keras.layers.Rescaling
+    )
 
 
 def _cpu() -> tuple[str, str, float]:

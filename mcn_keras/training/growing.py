@@ -11,8 +11,9 @@ from mcn_keras.data import Dataset
 from mcn_keras.data.load import DataSpec
 from mcn_keras.inference import in_model_order, score
 from mcn_keras.models.append import MOST_BLOCKS, grow
-from mcn_keras.models.files import ModelOrPath, class_names_of
+from mcn_keras.models.files import ModelOrPath
 from mcn_keras.models.graph import float32_policy
+from mcn_keras.models.outputs import names_for
 from mcn_keras.training import own_model, run_folder
 from mcn_keras.training.calibration import calibrate
 from mcn_keras.training.device import detect_device
@@ -68,7 +69,10 @@ def train_deeper(
         label_smoothing=setup.settings.label_smoothing or 0.0,
     )
     device, freeze = detect_device(), bool(settings.freeze_backbone)
-    plan = make_plan(settings, dataset, device, "grown")
+    cached = freeze or _has_frozen_backbone(best)
+    if cached and settings.shift is None:
+        settings = replace(settings, shift=0)
+    plan = make_plan(settings, dataset, device)
 
     with run_folder.occupy(out, best.name, "grown") as folder:
         run_folder.write_config(folder, plan.resolve(settings), device.name, "grow")
@@ -80,7 +84,7 @@ def train_deeper(
             with float32_policy():
                 candidate = grow(best, freeze=freeze)
             callbacks = [run_folder.EpochLog(folder), ProgressBar(say)]
-            cache = FeatureCache(dataset, say) if _has_frozen_backbone(candidate) else None
+            cache = FeatureCache(dataset, say) if cached else None
             this_plan, done = replace(plan, seed=plan.seed + added), (added - 1) * plan.epochs
             try:
                 epochs = fit(candidate, dataset, this_plan, callbacks, cache, first_epoch=done)
@@ -99,7 +103,8 @@ def train_deeper(
             if not new["kept"] or new["loss"] > old["loss"] * (1 - LEAST_GAIN):
                 break
         final = replace(setup, network=best, dataset=dataset, settings=plan.resolve(settings))
-        return finish(folder, final, history, time.perf_counter() - start, say, steps)
+        kept_epochs = (sum(step["kept"] for step in steps) - 1) * plan.epochs
+        return finish(folder, final, history, kept_epochs, time.perf_counter() - start, say, steps)
 
 
 def _relabelled(dataset: Dataset, request: Request) -> Dataset:
@@ -110,8 +115,8 @@ def _relabelled(dataset: Dataset, request: Request) -> Dataset:
             splits[name] = replace(
                 split, labels=in_model_order(split.labels, request.source, model)
             )
-    dataset = replace(dataset, **splits, class_names=class_names_of(model) or dataset.class_names)
-    if not own_model.has_same_classes(model, dataset):
+    dataset = replace(dataset, **splits, class_names=names_for(model, dataset.class_names))
+    if not own_model.has_same_classes(model, dataset.class_names):
         raise ValueError(
             f"The model does not classify {dataset.name}'s {len(dataset.class_names)} classes. "
             "`mcn train --model FILE` gives it a classifier for them."

@@ -12,10 +12,12 @@ import keras
 from mcn_keras.data import Dataset, load_dataset
 from mcn_keras.data.dataset import ImageShape, Source
 from mcn_keras.data.load import DataSpec, open_source
+from mcn_keras.inference import inference_batch_size
 from mcn_keras.models import imagenet
 from mcn_keras.models.append import append_mcn
 from mcn_keras.models.files import load_model
-from mcn_keras.models.graph import float32_policy
+from mcn_keras.models.graph import all_layers, float32_policy
+from mcn_keras.models.input_scale import guess_scale, taking_raw_pixels
 from mcn_keras.models.outputs import image_shape_of
 from mcn_keras.models.registry import REGISTRY, create_model, find_entry
 from mcn_keras.models.transfer import (
@@ -98,7 +100,7 @@ def prepare(request: Request, say: Narrator) -> Setup:
     freeze = settings.freeze_backbone is not False
     keras.utils.set_random_seed(settings.seed)
     with float32_policy():
-        if own_model.has_same_classes(setup.network, setup.dataset):
+        if own_model.has_same_classes(setup.network, names):
             say("Its classifier is kept, and an MCN head learns to correct it.")
             network = append_mcn(own_model.with_named_classes(setup.network, names), freeze=freeze)
             # Smoothing would make the head spend itself on flattening the model's answers.
@@ -120,11 +122,14 @@ def prepare_own(request: Request, say: Narrator) -> Setup:
         )
     dataset = request.load_data(_filled(shape, request.source), say)
     if settings.input_scale is None:
-        scale, evidence = own_model.guess_input_scale(model, dataset)
+        sample = dataset.train.sample(2 * inference_batch_size(dataset.image_shape), 0)
+        labels = sample.labels if own_model.has_same_classes(model, dataset.class_names) else None
+        scale, evidence = guess_scale(model, sample.images(), labels)
         say(f"Feeding {model.name} the input scale {scale}, since {evidence} (see --input-scale).")
         settings = replace(settings, input_scale=scale)
-    with float32_policy():
-        network = own_model.taking_raw_pixels(model, str(settings.input_scale), dataset)
+    if any(isinstance(layer, keras.layers.Lambda) for layer in all_layers(model)):
+        say("It has a Lambda layer, so Keras may load the result only with safe_mode=False.")
+    network = taking_raw_pixels(model, settings.input_scale, dataset.image_shape)
     return Setup(settings, network, dataset)
 
 

@@ -39,15 +39,19 @@ def finish(
     folder: Path,
     setup: Setup,
     history: History,
+    kept_epochs: int,
     seconds: float,
     say: Narrator,
     growth: list[dict[str, Any]] | None = None,
 ) -> Run:
+    """The saved model went through the first `kept_epochs` of `history`; the rest were undone."""
     network, dataset = setup.network, setup.dataset
     test = score(network, dataset.test)
     model_path, base = folder / run_folder.MODEL, folder / run_folder.SAVED_MODEL
     save_model(network, model_path)
-    last = {key: values[-1] for key, values in history.items()}
+    last = {
+        key: values[kept_epochs - 1] if kept_epochs else None for key, values in history.items()
+    }
     metrics = {
         "test_accuracy": test.accuracy,
         "test_loss": test.loss,
@@ -62,7 +66,7 @@ def finish(
         "train_images": len(dataset.train),
         "validation_images": len(dataset.validation),
         "test_images": len(dataset.test),
-        "epochs": len(history["loss"]),
+        "epochs": kept_epochs,
     }
     run_folder.write_metrics(folder, metrics | ({"growth": growth} if growth else {}))
     say(f"Test accuracy {test.accuracy:.2%} on {len(test.labels):,} images, after {seconds:.0f} s.")

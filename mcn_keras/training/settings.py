@@ -9,11 +9,12 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from mcn_keras.models.input_scale import SCALES
 from mcn_keras.suggest import did_you_mean
 
 CHOICES = {
     "recipe": ("fast", "paper"),
-    "input_scale": ("0-255", "0-1", "tf", "torch", "caffe"),
+    "input_scale": tuple(SCALES),
     "precision": ("float32", "mixed_bfloat16", "mixed_float16"),
 }
 RANGES = {

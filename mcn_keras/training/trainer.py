@@ -10,6 +10,7 @@ import keras
 
 from mcn_keras.data.load import DataSpec
 from mcn_keras.inference import score
+from mcn_keras.models import input_scale
 from mcn_keras.models.files import ModelOrPath
 from mcn_keras.models.heads import in_head
 from mcn_keras.training import run_folder
@@ -21,6 +22,8 @@ from mcn_keras.training.preparing import Request, Setup, prepare
 from mcn_keras.training.progress import Narrator, ProgressBar
 from mcn_keras.training.recipes import Plan, fine_tuning_plan, make_plan
 from mcn_keras.training.results import Run, count_parameters, finish
+
+CONSTANT_LAYERS = (input_scale.LAYER, "two_logits", "whiten")
 
 
 def train(
@@ -68,38 +71,44 @@ def train(
             network, dataset, plan, [run_folder.EpochLog(folder), ProgressBar(say)], cache
         )
         del cache
+        kept_epochs = plan.epochs
         if setup.settings.fine_tune_epochs:
-            later = _fine_tune(setup, plan, folder, say)
-            history = {key: values + later[key] for key, values in history.items()}
+            later, kept = _fine_tune(setup, plan, folder, say)
+            history = {key: values + later.get(key, []) for key, values in history.items()}
+            kept_epochs += kept * setup.settings.fine_tune_epochs
         if plan.label_smoothing:
             calibrate(network, dataset.validation)
-        return finish(folder, setup, history, time.perf_counter() - start, say)
+        return finish(folder, setup, history, kept_epochs, time.perf_counter() - start, say)
 
 
-def _fine_tune(setup: Setup, first: Plan, folder: Path, say: Narrator) -> History:
-    """Trains the backbone too, gently, and undoes that if validation accuracy falls."""
+def _fine_tune(setup: Setup, first: Plan, folder: Path, say: Narrator) -> tuple[History, bool]:
+    """Trains the backbone too, gently. Returns whether that was kept: it is undone if it harms."""
     network, dataset = setup.network, setup.dataset
     plan = fine_tuning_plan(first, setup.settings.fine_tune_epochs, dataset)
-    validated = len(dataset.validation) > 0
-    weights, before = (
-        network.get_weights(),
-        validated and score(network, dataset.validation).accuracy,
-    )
+
+    def accuracy() -> float:
+        return score(network, dataset.validation).accuracy if len(dataset.validation) else 0
+
+    weights, before = network.get_weights(), accuracy()
     # Statistics from a few small batches would be worse than those the backbone came with.
     thawed = [
         layer
         for layer in network.layers
         if not (in_head(layer) or isinstance(layer, keras.layers.BatchNormalization))
-        and layer.name not in ("input_scale", "two_logits", "whiten")
+        and layer.name not in CONSTANT_LAYERS
     ]
     say(f"Unfreezing the backbone for {plan.epochs} more epochs.")
     for layer in thawed:
         layer.trainable = True
     callbacks = [run_folder.EpochLog(folder), ProgressBar(say)]
-    history = fit(network, dataset, plan, callbacks, first_epoch=first.epochs)
-    if validated and score(network, dataset.validation).accuracy < before:
-        say("That lowered the validation accuracy, so the model from before it is kept.")
-        for layer in thawed:
-            layer.trainable = False
-        network.set_weights(weights)
-    return history
+    try:
+        history = fit(network, dataset, plan, callbacks, first_epoch=first.epochs)
+        if accuracy() >= before:
+            return history, True
+    except FloatingPointError:
+        history = {}
+    say("That made the model worse, so the one from before it is kept.")
+    for layer in thawed:
+        layer.trainable = False
+    network.set_weights(weights)
+    return history, False
