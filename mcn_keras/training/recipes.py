@@ -131,4 +131,9 @@ def make_optimizer(plan: Plan, steps_per_epoch: int) -> keras.optimizers.Optimiz
         boundaries = [math.ceil(step) - 1 for step in drops]
         return NesterovSGD(schedules.PiecewiseConstantDecay(boundaries, rates), l2=PAPER_L2)
     schedule = schedules.PolynomialDecay(plan.learning_rate, plan.epochs * steps_per_epoch, 0.0)
-    return Muon(schedule, matmul_dtype="bfloat16" if "bfloat16" in plan.precision else "float32")
+    return Muon(
+        schedule,
+        # Adam's steps do not shrink as gradients get noisier, so small batches need smaller ones.
+        adam_ratio=0.2 * min(plan.batch_size / 256, 1),
+        matmul_dtype="bfloat16" if "bfloat16" in plan.precision else "float32",
+    )
