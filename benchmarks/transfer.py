@@ -47,9 +47,11 @@ def main():
         model, start = mcn.append_mcn(base, len(dataset.class_names)), time.perf_counter()
         fitting.fit(model, dataset, its_plan, cache=its_cache)
         times.append(time.perf_counter() - start)
-        accuracy = score(model, dataset.test).accuracy
+        test = score(model, dataset.test)
         print(
-            f"{name:30}{times[-1]:6.0f} s {times[-1] / times[0]:5.2f}x {accuracy:.2%}", flush=True
+            f"{name:30}{times[-1]:6.0f} s {times[-1] / times[0]:5.2f}x  "
+            f"accuracy {test.accuracy:.2%}  loss {test.loss:.5f}",
+            flush=True,
         )
 
 
