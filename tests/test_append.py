@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 from helpers import array, assert_close, normal, pixels, randomize
 from keras import applications, layers
-from serving_helpers import needs_xla
 
 import mcn_keras as mcn
 from mcn_keras.models.graph import all_layers, trace
@@ -183,15 +182,6 @@ def test_the_zoo_and_append_build_the_same_head():
     for layer in appended.layers:
         layer.set_weights(zoo.get_layer(layer.name).get_weights())
     np.testing.assert_array_equal(array(appended(images)), array(zoo(images)))
-
-
-def test_a_grouped_backbone_exports_without_xla(tmp_path):
-    body = [layers.Conv2D(8, 3, 2), layers.Conv2D(8, 3, 2, groups=2), layers.Conv2D(8, 3, groups=8)]
-    appended = mcn.append_mcn(keras.Sequential([keras.Input((32, 32, 3)), *body]), classes=2)
-    version, images = mcn.export(appended, tmp_path), normal(2, 32, 32, 3)
-    assert not needs_xla(version)
-    served = keras.layers.TFSMLayer(str(version), "serving_default")(images)
-    assert_close(served["probabilities"], array(appended(images)), 1e-4)
 
 
 class Subclassed(keras.Model):

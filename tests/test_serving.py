@@ -188,6 +188,19 @@ def test_an_export_from_jax_needs_no_xla(python, model, tmp_path):
     assert answer["label"][0].decode() in NAMES
 
 
+def test_an_appended_grouped_backbone_exports_without_xla(tmp_path):
+    body = [
+        keras.layers.Conv2D(8, 3, 2),
+        keras.layers.Conv2D(8, 3, 2, groups=2),
+        keras.layers.Conv2D(8, 3, groups=8),
+    ]
+    appended = mcn.append_mcn(keras.Sequential([keras.Input((32, 32, 3)), *body]), classes=2)
+    version, images = mcn.export(appended, tmp_path, input_scale="0-255"), normal(2, 32, 32, 3)
+    assert not needs_xla(version)
+    served = keras.layers.TFSMLayer(str(version), "serving_default")(images)
+    assert_close(served["probabilities"], array(appended(images)), 1e-4)
+
+
 def test_a_model_of_unknown_size_sees_each_file_at_its_own(tmp_path):
     model = randomize(mcn.create_model("mcn6", width=1 / 16, input_shape=(None, None, 3)))
     served = tf.saved_model.load(mcn.export(model, tmp_path)).signatures["serving_bytes"]
