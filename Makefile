@@ -28,4 +28,5 @@ lock:
 
 .venv/installed-dev: .venv/installed requirements-dev.txt
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/oldest-keras keras==3.13.2
 	touch $@

@@ -1,7 +1,9 @@
 """Saving, loading and freezing."""
 
 import importlib.util
+import sys
 import zipfile
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 from helpers import POLICIES, array, assert_close, normal, pixels, randomize
 
 import mcn_keras as mcn
-from mcn_keras.models.files import load_model
+from mcn_keras.models.files import load_model, save_model
 from mcn_keras.models.transfer import freeze_backbone
 
 RELOAD = """
@@ -80,6 +82,33 @@ def test_a_frozen_backbone_keeps_its_statistics_while_the_head_learns():
         if "moving" in weight.path or "kernel" in weight.path:
             moved = not np.array_equal(array(weight), before[weight.path])
             assert moved == weight.path.startswith("head_"), weight.path
+
+
+@pytest.mark.slow
+def test_our_files_load_on_the_oldest_supported_keras(python, tmp_path):
+    oldest = Path(sys.prefix) / "oldest-keras"
+    if not oldest.exists():
+        pytest.skip("`make test` installs the oldest Keras")
+    grouped = mcn.create_model("resnext29_mcn", width=1 / 32)
+    pretrained = mcn.models.ResNet18("mcn", stem="imagenet", width=0.5)
+    models = [
+        mcn.grow(mcn.create_model(class_names=["a", "b"])),
+        grouped,
+        mcn.fold(grouped),
+        pretrained,
+    ]
+    np.save(tmp_path / "in.npy", images := pixels(2, 32, 32, 3))
+    for number, model in enumerate(models):
+        save_model(randomize(model), tmp_path / f"{number}.keras")
+    code = """
+import numpy as np, keras, mcn_keras
+assert keras.__version__ == "3.13.2"
+for number in range(4):
+    np.save(f"{number}.npy", keras.models.load_model(f"{number}.keras")(np.load("in.npy")))
+"""
+    python(code, cwd=tmp_path, PYTHONPATH=str(oldest))
+    for number, model in enumerate(models):
+        assert_close(np.load(tmp_path / f"{number}.npy"), array(model(images)), 1e-4)
 
 
 def flip_a_weight_byte(content):

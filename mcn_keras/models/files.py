@@ -1,11 +1,13 @@
 """Reading and writing `.keras` files, with their class names."""
 
+import copy
 import json
 import os
+import shutil
 import tempfile
 import zipfile
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import keras
 
@@ -15,6 +17,15 @@ ModelOrPath: TypeAlias = keras.Model | str | os.PathLike[str]
 
 # A model of stock layers has no layer to hold its class names, so they travel beside it.
 NAMES_MEMBER = "assets/class_names.json"
+CONFIG_MEMBER = "config.json"
+# Arguments that Keras 3.13 rejects, with the defaults at which they can go unsaid.
+NEWER_DEFAULTS = (
+    ("input_axes", None),
+    ("output_axes", None),
+    ("renorm", False),
+    ("renorm_clipping", None),
+    ("renorm_momentum", 0.99),
+)
 
 
 def class_names_of(model: keras.Model) -> tuple[str, ...] | None:
@@ -54,14 +65,24 @@ def load_model(model: ModelOrPath) -> keras.Model:
 
 
 def save_model(model: keras.Model, path: Path) -> None:
-    """Writes a `.keras` file that appears whole or not at all."""
+    """Writes a `.keras` file that older Keras reads too, and that appears whole or not at all."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as scratch:
-        draft = Path(scratch) / "model.keras"
-        model.save(draft)
-        if names := getattr(model, "class_names", None):
-            with zipfile.ZipFile(draft, "a") as archive:
+        plain, draft = Path(scratch) / "plain.keras", Path(scratch) / "draft.keras"
+        model.save(plain)
+        with zipfile.ZipFile(plain) as source, zipfile.ZipFile(draft, "w") as archive:
+            config = json.loads(source.read(CONFIG_MEMBER), object_hook=_without_newer_defaults)
+            archive.writestr(CONFIG_MEMBER, json.dumps(config))
+            for member in source.infolist():
+                if member.filename != CONFIG_MEMBER:
+                    with source.open(member) as old, archive.open(copy.copy(member), "w") as new:
+                        shutil.copyfileobj(old, new)
+            if names := getattr(model, "class_names", None):
                 archive.writestr(NAMES_MEMBER, json.dumps(list(names)))
         draft.replace(path)
+
+
+def _without_newer_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if (key, value) not in NEWER_DEFAULTS}
 
 
 def _model_file(path: Path) -> Path:
