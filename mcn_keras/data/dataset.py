@@ -70,7 +70,6 @@ class Source:
         read: Reads one split at a given image shape.
         named: Whether the class names came with the data, or are just the labels' numbers.
         mirror: Whether a mirrored image can be taken to keep its class.
-        photos: For an image folder, how many training images it has.
         notes: What a user should know about how the data was read.
     """
 
@@ -82,7 +81,7 @@ class Source:
     named: bool = True
     mirror: bool = True
     notes: list[str] = field(default_factory=list)
-    photos: int = 0
+    is_folder: bool = False
 
     @property
     def scored_split(self) -> str:

@@ -57,8 +57,8 @@ def folder_source(root: Path) -> Source:
 
     everything = [file for files in first.values() for file in files]
     shape, colour = survey(everything[:: max(1, len(everything) // 64)])
-    name, photos = root.resolve().name, len(everything)
-    return Source(name, class_names, shape, list(splits), read, True, colour, notes, photos)
+    name = root.resolve().name
+    return Source(name, class_names, shape, list(splits), read, True, colour, notes, is_folder=True)
 
 
 def _find_splits(root: Path, notes: list[str]) -> dict[str, FilesByClass]:

@@ -31,10 +31,8 @@ from mcn_keras.training import own_model, run_folder
 from mcn_keras.training.progress import Narrator
 from mcn_keras.training.settings import Settings, read_config
 
-# ImageNet features are poor on small images, and enlarging past their own 224 gains nothing.
+# The backbone shrinks images 32 times, so small ones are enlarged; it was trained at 224.
 IMAGENET_SIDES = (128, 224)
-# With this many thumbnails, training from scratch is as accurate and far quicker.
-THUMBNAIL_SIDE, MANY_THUMBNAILS = 48, 20_000
 
 
 @dataclass(frozen=True)
@@ -172,11 +170,7 @@ def prepare_registered(request: Request, say: Narrator) -> Setup:
 
 def _choose_for_photos(request: Request, say: Narrator) -> Request:
     settings, source = request.settings, request.source
-    if not source.photos or settings.model or settings.weights or settings.width:
-        return request
-    count = min(source.photos, settings.limit or source.photos)
-    if max(source.image_shape[:2]) <= THUMBNAIL_SIDE and count >= MANY_THUMBNAILS:
-        say("Chose mcn_small, from scratch: there are enough of these small images for that.")
+    if not source.is_folder or settings.model or settings.weights or settings.width:
         return request
     try:
         imagenet.download()
