@@ -66,7 +66,9 @@ def train(
             f"({keras.backend.backend()}, {plan.precision}).",
         )
         start = time.perf_counter()
-        cache = FeatureCache(dataset, say) if setup.settings.freeze_backbone else None
+        # Filling the cache costs an epoch of the backbone for each orientation.
+        worth_caching = setup.settings.freeze_backbone and plan.epochs > 1 + plan.flip
+        cache = FeatureCache(dataset, say) if worth_caching else None
         history = fit(
             network, dataset, plan, [run_folder.EpochLog(folder), ProgressBar(say)], cache
         )
