@@ -41,7 +41,7 @@ def test_a_folded_block_is_the_same_function(
         block.norm.gamma.assign(-array(block.norm.gamma))
     exact = not negative and gamma is not None and sigma != "gelu"
     folded = check_fold(model, x, norms_left=not exact)
-    assert all(type(op).__module__.startswith("keras.src.layers") for op in folded.operations)
+    assert all(type(op) is getattr(layers, type(op).__name__, None) for op in folded.operations)
 
 
 def test_the_bound_on_exp_survives_folding():
