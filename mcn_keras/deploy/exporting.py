@@ -51,14 +51,11 @@ def export(
         )
     if format == "keras" and views > 1:
         raise ValueError("Test-time views can be built only into a SavedModel.")
-    model = (
-        taking_raw_pixels(load_model(model), input_scale)
-        if input_scale or format != "keras"
-        else model
-    )
-    if format == "keras":
-        return _export_keras(model, path if path.suffix == ".keras" else path / "model.keras")
-    return _export_saved_model(model, path, views)
+    if format == "savedmodel":
+        return _export_saved_model(taking_raw_pixels(load_model(model), input_scale), path, views)
+    if input_scale:
+        model = taking_raw_pixels(load_model(model), input_scale)
+    return _export_keras(model, path if path.suffix == ".keras" else path / "model.keras")
 
 
 def has_tensorflow() -> bool:
@@ -74,7 +71,7 @@ def _export_keras(model: ModelOrPath, path: Path) -> Path:
     return path
 
 
-def _export_saved_model(model: ModelOrPath, base: Path, views: int) -> Path:
+def _export_saved_model(model: keras.Model, base: Path, views: int) -> Path:
     if not has_tensorflow():
         raise ImportError("Writing a SavedModel needs TensorFlow: pip install tensorflow")
     if base.suffix == ".keras" or base.is_file():
@@ -84,7 +81,7 @@ def _export_saved_model(model: ModelOrPath, base: Path, views: int) -> Path:
         )
     if (base / "saved_model.pb").exists():
         raise ValueError(f"{base} is one version of a model. Pass the folder above it.")
-    folded = simplify(load_model(model))
+    folded = simplify(model)
     base.mkdir(parents=True, exist_ok=True)
     # TF Serving loads any numbered folder as soon as it sees it, even a half-written one.
     with tempfile.TemporaryDirectory(dir=base, prefix=".writing-") as scratch:

@@ -67,8 +67,9 @@ def finish(
         "validation_images": len(dataset.validation),
         "test_images": len(dataset.test),
         "epochs": kept_epochs,
+        **({"growth": growth} if growth else {}),
     }
-    run_folder.write_metrics(folder, metrics | ({"growth": growth} if growth else {}))
+    run_folder.write_metrics(folder, metrics)
     say(f"Test accuracy {test.accuracy:.2%} on {len(test.labels):,} images, after {seconds:.0f} s.")
     write_report(
         folder / run_folder.REPORT,
@@ -90,6 +91,4 @@ def finish(
             f"mcn export {shlex.quote(str(model_path))} {shlex.quote(str(base))}"
         )
     say(f"Report:     {folder / run_folder.REPORT}")
-    return Run(
-        folder, network, setup.settings, metrics | ({"growth": growth} if growth else {}), history
-    )
+    return Run(folder, network, setup.settings, metrics, history)
