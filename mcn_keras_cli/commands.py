@@ -28,7 +28,9 @@ def tuning(help: str, *names: str, **bounds: Any) -> Any:
 
 
 Data = Annotated[str, Option(help=DATA_HELP)]
-Out = Annotated[Path | None, Option(help="The run folder. Default: a new one in runs/.")]
+Out = Annotated[
+    Path | None, Option(help="The run folder. Default: one in runs/. An unfinished run goes on.")
+]
 Seed = Annotated[int | None, Option(min=0, help="Default: 0.")]
 Limit = Annotated[int | None, Option(min=2, help="The most training images to use.")]
 Weights = Annotated[
@@ -40,6 +42,10 @@ ImageSize = Annotated[int | None, tuning("The side to resize images to.", min=4)
 InputScale = Annotated[str | None, tuning("Your model's pixels: 0-255, 0-1, tf, torch or caffe.")]
 BatchSize = Annotated[int | None, tuning("Images in a step.", min=2)]
 LearningRate = Annotated[float | None, tuning("The starting rate.", min=0)]
+Strategy = Annotated[
+    Literal["auto", "single", "mirrored", "multi-worker", "tpu"] | None,
+    tuning("Which devices train. multi-worker reads TF_CONFIG."),
+]
 Flip = Annotated[bool | None, tuning("Mirror training images.", "--flip/--no-flip")]
 
 
@@ -90,6 +96,13 @@ def train(
     learning_rate: LearningRate = None,
     flip: Flip = None,
     precision: Annotated[str | None, tuning("float32, mixed_bfloat16 or mixed_float16.")] = None,
+    hard_share: Annotated[
+        float | None, tuning("The hardest share of the images, which later epochs show.")
+    ] = None,
+    strategy: Strategy = None,
+    sync_batch_norm: Annotated[
+        bool | None, tuning("Normalise over the global batch, as JAX always does.")
+    ] = None,
 ) -> None:
     """Train a classifier, and write its model, SavedModel and report to a run folder."""
     with library():
@@ -113,6 +126,7 @@ def grow(
     batch_size: BatchSize = None,
     learning_rate: LearningRate = None,
     flip: Flip = None,
+    strategy: Strategy = None,
 ) -> None:
     """Add MCN blocks to a trained model for as long as they help on validation data."""
     with library():
@@ -135,6 +149,7 @@ def compare(
     image_size: ImageSize = None,
     input_scale: InputScale = None,
     flip: Flip = None,
+    strategy: Strategy = None,
 ) -> None:
     """Train an MCN head and three plain alternatives on a frozen backbone, and compare them."""
     with library():

@@ -54,7 +54,9 @@ def _import_quietly() -> None:
     try:
         from mcn_keras.training.device import detect_device
 
-        detect_device()
+        # A process that joins a cluster must do so before it looks at its devices.
+        if not os.environ.get("TF_CONFIG"):
+            detect_device()
     finally:
         os.dup2(screen, 2)
         os.close(screen)

@@ -12,7 +12,7 @@ from helpers import array, small_arrays, write_folder
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mcn_keras as mcn
-from mcn_keras.data.batches import training_batches
+from mcn_keras.data.batches import Sampler
 from mcn_keras.training import Settings, fitting
 from mcn_keras.training.device import Device
 from mcn_keras.training.recipes import make_optimizer, make_plan
@@ -85,11 +85,10 @@ def test_a_folder_in_use_is_refused(tmp_path):
         quick(tmp_path)
 
 
-def test_a_non_finite_loss_stops_the_run_which_can_then_start_again(tmp_path):
+def test_a_non_finite_loss_stops_the_run(tmp_path):
     with pytest.raises(FloatingPointError, match="non-finite in epoch"):
         quick(tmp_path, recipe="paper", model="resnet18", learning_rate=1e30, epochs=50)
     assert not (tmp_path / "model.keras").exists()
-    assert quick(tmp_path).metrics["epochs"] == 2
 
 
 def test_partial_training_moves_only_the_head(tmp_path):
@@ -131,23 +130,27 @@ def test_fit_learns_at_each_precision(precision):
 
 
 @pytest.mark.every_backend
-def test_fit_sees_the_pipelines_batches_in_order():
+def test_fit_sees_all_images_and_then_the_hardest():
     dataset = mcn.load_dataset(small_arrays(), validation_share=0)
     model = mcn.create_model("mcn6", width=1 / 16, input_shape=(8, 8, 3), classes=3)
     plan = make_plan(Settings(epochs=3, batch_size=8, learning_rate=0.0, flip=False), dataset, CPU)
-    history = fitting.fit(model, dataset, replace(plan, label_smoothing=0))
-    losses = [
-        array(keras.losses.sparse_categorical_crossentropy(y, model(x, training=True))).mean()
-        for x, y in training_batches(dataset.train, 8, 3, plan.seed)
-    ]
-    assert history["loss"] == pytest.approx(np.reshape(losses, (3, 4)).mean(axis=1), 1e-4)
+    history = fitting.fit(model, dataset, replace(plan, label_smoothing=0, hard_share=0.5))
+    sampler, confidence, losses = Sampler(36, 8, plan.seed, hard_share=0.5), np.zeros(36), []
+    epoch = sampler.first_epoch()
+    for _ in range(3):
+        for rows in epoch.order.reshape(-1, 8):
+            answers = array(model(dataset.train.images(rows), training=True))
+            confidence[rows] = answers[np.arange(8), dataset.train.labels[rows]]
+        losses.append(-np.log(confidence[epoch.order]).mean())
+        epoch = sampler.epoch_after(epoch, confidence)
+    assert history["loss"] == pytest.approx(losses, 1e-4)
 
 
 def test_the_paper_recipe_has_the_authors_settings():
     dataset = mcn.load_dataset("digits", image_shape=(32, 32, 1))
     plan = make_plan(Settings(recipe="paper"), dataset, CPU, "resnext29")
     assert (plan.epochs, plan.batch_size, plan.shift, plan.label_smoothing) == (300, 100, 4, 0)
-    optimizer = make_optimizer(plan, steps_per_epoch=10)
+    optimizer = make_optimizer(plan, steps=3000)
     assert (optimizer.l2, optimizer.momentum) == (3.5e-3, 0.9)
     for step, drops in ((199, 0), (200, 1), (479, 1), (480, 2), (2799, 9), (2999, 10)):
         optimizer.iterations.assign(step)

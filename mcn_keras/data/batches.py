@@ -1,16 +1,26 @@
 """The input pipeline of every backend: shuffled, shifted and mirrored uint8 batches."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mcn_keras.data.dataset import Split
-from mcn_keras.data.parallel import map_ahead
 
 Batch = tuple[np.ndarray, np.ndarray]
 GREY = 120
+# Added to the confidences before they are ranked, so that easy images come back now and then.
+CONFIDENCE_NOISE = 0.1
+
+
+class Epoch(NamedTuple):
+    """The positions of the images that an epoch shows, and which of all images lie mirrored."""
+
+    number: int
+    order: np.ndarray
+    mirrored: np.ndarray
 
 
 class Draw(NamedTuple):
@@ -22,49 +32,60 @@ class Draw(NamedTuple):
     holes: np.ndarray
 
 
-def draws(
-    count: int, batch_size: int, epochs: int, seed: int, shift: int, flip: bool
-) -> Iterator[Draw]:
-    """`count // batch_size` full batches an epoch, which depend on the seed alone.
+@dataclass(frozen=True)
+class Sampler:
+    """Chooses each step's images. It holds no state, so any step can be drawn again.
 
-    With `flip`, an image is mirrored in every other epoch, which shows both views sooner than
-    coin tosses would.
+    After the first epoch, only the `hard_share` of the images that the model was least sure of
+    are shown. With `flip`, an image is mirrored every other time, which shows both views sooner
+    than coin tosses would.
     """
-    mirrored_first = np.random.default_rng(seed).random(count) < 0.5
-    for epoch in range(epochs):
-        random = np.random.default_rng([seed, epoch + 1])
-        order = random.permutation(count)
-        for start in range(0, count - batch_size + 1, batch_size):
-            positions = order[start : start + batch_size]
-            offsets = random.integers(0, 2 * shift + 1, (2, batch_size))
-            mirrored = (mirrored_first[positions] ^ bool(epoch % 2)) & flip
-            yield Draw(positions, offsets, mirrored, holes=random.random((batch_size, 2)))
+
+    count: int
+    batch_size: int
+    seed: int
+    shift: int = 0
+    flip: bool = False
+    hard_share: float = 1.0
+
+    def steps_in(self, epoch: int) -> int:
+        return max(int(self.count * (self.hard_share if epoch else 1)) // self.batch_size, 1)
+
+    def steps_before(self, epoch: int) -> int:
+        return self.steps_in(0) + (epoch - 1) * self.steps_in(1) if epoch else 0
+
+    def first_epoch(self) -> Epoch:
+        random = np.random.default_rng(self.seed)
+        order = random.permutation(self.count)[: self.steps_in(0) * self.batch_size]
+        return Epoch(0, order, (random.random(self.count) < 0.5) & self.flip)
+
+    def epoch_after(self, last: Epoch, confidence: np.ndarray) -> Epoch:
+        """`confidence` is the probability that the model last gave to each image's label."""
+        number, mirrored = last.number + 1, last.mirrored.copy()
+        mirrored[last.order] ^= self.flip
+        random = np.random.default_rng([self.seed, number])
+        ease = random.normal(confidence if self.hard_share < 1 else 0, CONFIDENCE_NOISE, self.count)
+        chosen = np.argsort(ease)[: self.steps_in(number) * self.batch_size]
+        return Epoch(number, random.permutation(chosen), mirrored)
+
+    def draw(self, epoch: Epoch, step: int, rows: slice = slice(None)) -> Draw:
+        """`rows` picks one replica's part of the batch."""
+        size, random = self.batch_size, np.random.default_rng([self.seed, epoch.number, step + 1])
+        positions = epoch.order[step * size : (step + 1) * size][rows]
+        offsets = random.integers(0, 2 * self.shift + 1, (2, size))[:, rows]
+        return Draw(positions, offsets, epoch.mirrored[positions], random.random((size, 2))[rows])
 
 
-def training_batches(
-    split: Split,
-    batch_size: int,
-    epochs: int,
-    seed: int,
-    *,
-    shift: int = 0,
-    flip: bool = False,
-    cutout: int = 0,
-    padding: str = "reflect",
-    threads: int = 1,
-) -> Iterator[Batch]:
-    """Shuffled batches, with each image moved by up to `shift` pixels, perhaps mirrored, and
-    greyed over in a square of side `cutout`."""
-
-    def make(draw: Draw) -> Batch:
-        images = augment(split.images(draw.positions), draw.offsets, draw.mirrored, shift, padding)
-        if cutout:
-            corners = (draw.holes * (np.array(images.shape[1:3]) - cutout + 1)).astype(int)
-            squares = sliding_window_view(images, (cutout, cutout), axis=(1, 2), writeable=True)
-            squares[np.arange(len(images)), corners[:, 0], corners[:, 1]] = GREY
-        return images, split.labels[draw.positions]
-
-    return map_ahead(make, draws(len(split), batch_size, epochs, seed, shift, flip), threads)
+def drawn_images(
+    split: Split, draw: Draw, shift: int = 0, cutout: int = 0, padding: str = "reflect"
+) -> np.ndarray:
+    """Each is moved by up to `shift`, perhaps mirrored, and greyed in a square of side `cutout`."""
+    images = augment(split.images(draw.positions), draw.offsets, draw.mirrored, shift, padding)
+    if cutout:
+        corners = (draw.holes * (np.array(images.shape[1:3]) - cutout + 1)).astype(int)
+        squares = sliding_window_view(images, (cutout, cutout), axis=(1, 2), writeable=True)
+        squares[np.arange(len(images)), corners[:, 0], corners[:, 1]] = GREY
+    return images
 
 
 def augment(

@@ -71,7 +71,7 @@ def _on_cpu() -> bool:
     if keras.backend.backend() == "tensorflow":
         import tensorflow as tf
 
-        return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
+        return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
     if keras.backend.backend() == "jax":
         import jax
 

@@ -46,8 +46,7 @@ def append_mcn(
     """
     if positive_int("blocks", blocks) > MOST_BLOCKS:
         raise ValueError(f"`blocks` must be at most {MOST_BLOCKS}. Received: {blocks=}")
-    if filters is not None and positive_int("filters", filters) < 4:
-        raise ValueError(f"`filters` must be at least 4. Received: {filters=}")
+    _check_filters(filters)
 
     def head(aligned: Taps) -> KerasTensor:
         size = filters or heads.default_filters(aligned[0].tensor)
@@ -71,6 +70,7 @@ def grow(model: ModelOrPath, *, freeze: bool = False, filters: int | None = None
         freeze: Whether to freeze all but the new block.
         filters: The block's channels. Default: those of the map it reads, between 32 and 512.
     """
+    _check_filters(filters)
     surgery = Surgery(load_model(model), freeze, demote_head=False)
     x = surgery.finder.features_behind(surgery.output)
     number = 1 + sum(call.operation.name.endswith("_grown") for call in surgery.graph.calls)
@@ -82,6 +82,11 @@ def grow(model: ModelOrPath, *, freeze: bool = False, filters: int | None = None
         return _corrected(features, block, f"{prefix}projection", f"{prefix}grown")
 
     return surgery.insert(x, surgery.finder.after_last_block(x), add_block, prefix, surgery.name)
+
+
+def _check_filters(filters: int | None) -> None:
+    if filters is not None and positive_int("filters", filters) < 4:
+        raise ValueError(f"`filters` must be at least 4. Received: {filters=}")
 
 
 class Surgery:

@@ -5,6 +5,7 @@ from mcn_keras.training.growing import train_deeper
 from mcn_keras.training.optimizers import Muon, NesterovSGD
 from mcn_keras.training.results import Run
 from mcn_keras.training.settings import Settings
+from mcn_keras.training.strategies import open_strategy
 from mcn_keras.training.trainer import train
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Run",
     "Settings",
     "compare",
+    "open_strategy",
     "train",
     "train_deeper",
 ]

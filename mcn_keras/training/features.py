@@ -3,8 +3,8 @@
 import math
 import shutil
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -12,9 +12,8 @@ import keras
 import numpy as np
 
 from mcn_keras.data import Dataset, Split
-from mcn_keras.data.batches import draws, filled_up, ordered_batches
+from mcn_keras.data.batches import Draw, filled_up, ordered_batches
 from mcn_keras.data.cache import cache_root
-from mcn_keras.data.parallel import map_ahead
 from mcn_keras.deploy.folding import simplify
 from mcn_keras.inference import inference_batch_size
 from mcn_keras.models import heads
@@ -70,6 +69,7 @@ class _Rows:
     def __init__(self, shape: tuple[int, ...], dtype: Any, on_disk: bool) -> None:
         self.shape, self.dtype, self.filled = shape, dtype, 0
         self.file: IO[bytes] | None = tempfile.TemporaryFile(dir=cache_root()) if on_disk else None  # noqa: SIM115
+        self.reading = threading.Lock()
         self.array = np.empty((0,) if on_disk else shape, dtype)
 
     def append(self, rows: np.ndarray) -> None:
@@ -84,9 +84,10 @@ class _Rows:
         if not self.file:
             return self.array[rows]
         result = np.empty((len(rows), *self.shape[1:]), self.dtype)
-        for row, target in zip(rows, result.reshape(len(rows), -1).view("uint8"), strict=True):
-            self.file.seek(int(row) * target.size)
-            self.file.readinto(target)  # type: ignore[attr-defined]
+        with self.reading:
+            for row, target in zip(rows, result.reshape(len(rows), -1).view("uint8"), strict=True):
+                self.file.seek(int(row) * target.size)
+                self.file.readinto(target)  # type: ignore[attr-defined]
         return result
 
 
@@ -153,16 +154,9 @@ class FeatureCache:
             for table, output in zip(tables, outputs, strict=True):
                 table.append(output[: len(images)])
 
-    def training_batches(self, names: list[str], plan: Plan) -> Iterator[Any]:
-        labels = self.dataset.train.labels
-        return map_ahead(
-            lambda draw: (
-                tuple(self._train[n][draw.positions + len(labels) * draw.mirrored] for n in names),
-                labels[draw.positions],
-            ),
-            draws(len(labels), plan.batch_size, plan.epochs, plan.seed, 0, plan.flip),
-            threads=1,
-        )
+    def training_inputs(self, names: list[str], draw: Draw) -> Any:
+        rows = draw.positions + len(self.dataset.train) * draw.mirrored
+        return tuple(self._train[name][rows] for name in names)
 
     def validation_inputs(self, names: list[str], positions: np.ndarray) -> Any:
         return tuple(self._validation[name][positions] for name in names)

@@ -1,7 +1,6 @@
 """`train_deeper`: adding blocks for as long as they help."""
 
 import os
-import time
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +15,10 @@ from mcn_keras.models.graph import float32_policy
 from mcn_keras.models.outputs import names_for
 from mcn_keras.training import own_model, run_folder
 from mcn_keras.training.calibration import calibrate
+from mcn_keras.training.checkpoints import History
 from mcn_keras.training.device import detect_device
 from mcn_keras.training.features import FeatureCache
-from mcn_keras.training.fitting import History, fit
+from mcn_keras.training.fitting import fit
 from mcn_keras.training.preparing import Request, prepare_own
 from mcn_keras.training.progress import Narrator, ProgressBar
 from mcn_keras.training.recipes import make_plan
@@ -73,21 +73,24 @@ def train_deeper(
     if cached and settings.shift is None:
         settings = replace(settings, shift=0)
     plan = make_plan(settings, dataset, device)
+    setup = replace(setup, dataset=dataset, settings=plan.resolve(settings))
 
-    with run_folder.occupy(out, best.name, "grown") as folder:
-        run_folder.write_config(folder, plan.resolve(settings), device.name, "grow")
-        start, steps = time.perf_counter(), [_measured(best, dataset, 0)]
+    description = setup.describe(device.name, "grow", max_blocks=str(max_blocks))
+    with run_folder.occupy(out, f"{best.name}-grown", description, say) as journal:
+        steps = [_measured(best, dataset, 0)]
         history: History = {}
         say(_describe(steps[0]))
         for added in range(1, max_blocks + 1):
             keras.utils.set_random_seed(plan.seed + added)
             with float32_policy():
                 candidate = grow(best, freeze=freeze)
-            callbacks = [run_folder.EpochLog(folder), ProgressBar(say)]
+            callbacks = [ProgressBar(say)]
             cache = FeatureCache(dataset, say) if cached else None
             this_plan, done = replace(plan, seed=plan.seed + added), (added - 1) * plan.epochs
             try:
-                epochs = fit(candidate, dataset, this_plan, callbacks, cache, first_epoch=done)
+                epochs = fit(
+                    candidate, dataset, this_plan, callbacks, cache, journal, first_epoch=done
+                )
             except FloatingPointError:
                 if not history:
                     raise
@@ -102,9 +105,8 @@ def train_deeper(
             best = candidate if new["kept"] else best
             if not new["kept"] or new["loss"] > old["loss"] * (1 - LEAST_GAIN):
                 break
-        final = replace(setup, network=best, dataset=dataset, settings=plan.resolve(settings))
         kept_epochs = (sum(step["kept"] for step in steps) - 1) * plan.epochs
-        return finish(folder, final, history, kept_epochs, time.perf_counter() - start, say, steps)
+        return finish(journal, replace(setup, network=best), history, kept_epochs, steps)
 
 
 def _relabelled(dataset: Dataset, request: Request) -> Dataset:

@@ -1,7 +1,7 @@
 """From settings to a model and its data, checked before anything is written."""
 
+import itertools
 import os
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,9 +27,10 @@ from mcn_keras.models.transfer import (
     means_imagenet,
     open_weights,
 )
-from mcn_keras.training import own_model, run_folder
+from mcn_keras.training import fingerprints, own_model, run_folder
 from mcn_keras.training.progress import Narrator
 from mcn_keras.training.settings import Settings, read_config
+from mcn_keras.training.strategies import open_strategy
 
 # The backbone shrinks images 32 times, so small ones are enlarged; it was trained at 224.
 IMAGENET_SIDES = (128, 224)
@@ -53,6 +54,7 @@ class Request:
         }
         given = {key: value for key, value in given.items() if value is not None}
         settings = Settings.parse((read_config(config) if config else {}) | given)
+        open_strategy(settings.strategy)  # Before any model starts the framework's runtime.
         own = model if isinstance(model, keras.Model) else None
         if settings.model and own is None and _names_a_file(settings.model):
             own = load_model(settings.model)
@@ -87,6 +89,13 @@ class Setup:
     network: keras.Model
     dataset: Dataset
     family: str = ""
+    starting_weights: str = "random"
+
+    def describe(self, device_name: str, command: str, **more: str) -> run_folder.Config:
+        found = fingerprints.of_dataset(self.dataset) | {
+            "the starting model": self.starting_weights
+        }
+        return run_folder.describe_run(self.settings, device_name, command, found | more)
 
 
 def prepare(request: Request, say: Narrator) -> Setup:
@@ -128,7 +137,8 @@ def prepare_own(request: Request, say: Narrator) -> Setup:
     if any(isinstance(layer, keras.layers.Lambda) for layer in all_layers(model)):
         say("It has a Lambda layer, so Keras may load the result only with safe_mode=False.")
     network = taking_raw_pixels(model, settings.input_scale, dataset.image_shape)
-    return Setup(settings, network, dataset)
+    weights = fingerprints.of_arrays(model.get_weights())
+    return Setup(settings, network, dataset, starting_weights=weights)
 
 
 def prepare_registered(request: Request, say: Narrator) -> Setup:
@@ -165,7 +175,10 @@ def prepare_registered(request: Request, say: Narrator) -> Setup:
         freeze_backbone(network)
     frozen = bool(settings.freeze_backbone)
     settings = replace(settings, model=name, width=width, freeze_backbone=frozen)
-    return Setup(settings, network, dataset, family)
+    if not trained:
+        return Setup(settings, network, dataset, family)
+    weights = fingerprints.of_arrays(itertools.chain(*trained.layers.values()))
+    return Setup(settings, network, dataset, family, weights)
 
 
 def _choose_for_photos(request: Request, say: Narrator) -> Request:
@@ -211,7 +224,6 @@ def _absolute(spec: str) -> str:
 def _inherited_width(settings: Settings) -> float:
     if settings.weights:
         path = Path(settings.weights).expanduser()
-        config = (path if path.is_dir() else path.parent) / run_folder.CONFIG
-        if run_folder.is_run_config(config):
-            return float(tomllib.loads(config.read_text(encoding="utf-8")).get("width", 1.0))
+        if config := run_folder.stored_config(path if path.is_dir() else path.parent):
+            return float(config.get("width", 1.0))
     return 1.0

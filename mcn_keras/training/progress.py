@@ -48,8 +48,7 @@ class ProgressBar(keras.callbacks.Callback):
         super().__init__()
         self.say, self.bar = say, say.new_bar()
         self.task = self.bar.add_task("compiling", total=None)
-        self.started: float | None = None
-        self.first_epoch: int | None = None
+        self.first_step_ended: float | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.bar.start()
@@ -58,23 +57,16 @@ class ProgressBar(keras.callbacks.Callback):
         self.bar.stop()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if self.first_epoch is None:
-            self.first_epoch = epoch
-            self.steps = (self.params["epochs"] - epoch) * self.params["steps"]
         self.title = f"epoch {epoch + 1}/{self.params['epochs']}"
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.started = self.started or time.perf_counter()
+        self.first_step_ended = self.first_step_ended or time.perf_counter()
         description = f"{self.title}  loss {logs['loss']:.3f}"
-        self.bar.update(self.task, total=self.steps, advance=1, description=description)
+        self.bar.update(self.task, total=self.params["steps"], advance=1, description=description)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        now = time.perf_counter()
-        left = (
-            (now - (self.started or now))
-            / (epoch + 1 - (self.first_epoch or 0))
-            * (self.params["epochs"] - epoch - 1)
-        )
+        now, done = time.perf_counter(), self.bar.tasks[0].completed
+        left = (now - (self.first_step_ended or now)) * (self.params["steps"] / done - 1)
         line = f"{self.title}  loss {logs['loss']:.3f}  accuracy {logs['accuracy']:.1%}"
         if "val_accuracy" in logs:
             line += f"  validation {logs['val_accuracy']:.1%}"

@@ -8,9 +8,11 @@ import keras
 import numpy as np
 
 from mcn_keras.data import Dataset
+from mcn_keras.data.batches import Sampler
 from mcn_keras.training.device import Device
 from mcn_keras.training.optimizers import Muon, NesterovSGD
 from mcn_keras.training.settings import Settings
+from mcn_keras.training.strategies import open_strategy
 
 FAST_EPOCHS = {"mcn_small": 5, "mcn_fast": 12}
 FAST_EPOCHS_OTHERWISE, EPOCHS_FROM_WEIGHTS = 20, 10
@@ -35,6 +37,12 @@ class Plan:
     seed: int
     precision: str
     jit_compile: bool
+    hard_share: float = 1.0
+    strategy: str = "single"
+    sync_batch_norm: bool = False
+
+    def sampler(self, images: int) -> Sampler:
+        return Sampler(images, self.batch_size, self.seed, self.shift, self.flip, self.hard_share)
 
     def resolve(self, settings: Settings) -> Settings:
         chosen = {key: value for key, value in vars(self).items() if key != "optimizer"}
@@ -42,7 +50,9 @@ class Plan:
 
 
 def make_plan(settings: Settings, dataset: Dataset, device: Device, family: str = "") -> Plan:
-    given = settings.given()
+    given, strategy = settings.given(), open_strategy(settings.strategy)
+    # TensorFlow's strategies cannot run inside XLA; on a TPU they compile each step themselves.
+    may_compile = strategy.name == "single" or keras.backend.backend() == "jax"
     choose = _paper_choices if settings.recipe == "paper" else _fast_choices
     values = {
         "flip": dataset.mirror,
@@ -52,7 +62,13 @@ def make_plan(settings: Settings, dataset: Dataset, device: Device, family: str 
         **choose(settings, dataset, family),
     }
     values |= {key: given[key] for key in Plan.__dataclass_fields__ if key in given}
-    values["batch_size"] = min(values["batch_size"], len(dataset.train))
+    values["jit_compile"] &= may_compile
+    size = min(values["batch_size"], len(dataset.train))
+    if size < strategy.replicas or (size % strategy.replicas and size == settings.batch_size):
+        raise ValueError(
+            f"A batch of {size} cannot be split evenly over {strategy.replicas} devices."
+        )
+    values["batch_size"] = size - size % strategy.replicas
     for key in ("shift", "cutout"):
         if values[key] >= min(dataset.image_shape[:2]):
             raise ValueError(
@@ -105,11 +121,14 @@ def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str
 
 def fine_tuning_plan(first: Plan, epochs: int, dataset: Dataset) -> Plan:
     height, width, _ = dataset.image_shape
+    size = min(first.batch_size, _power_of_two(2**21 // (height * width)))
+    replicas = open_strategy(first.strategy).replicas
     return replace(
         first,
         optimizer="muon",
         epochs=epochs,
-        batch_size=min(first.batch_size, _power_of_two(2**21 // (height * width))),
+        hard_share=1.0,
+        batch_size=max(size - size % replicas, replicas),
         learning_rate=FINE_TUNING_RATE,
         shift=min(height, width) // 16,
         seed=first.seed + 1,
@@ -120,17 +139,23 @@ def _power_of_two(most: int) -> int:
     return 2 ** int(math.log2(max(most, 16)))
 
 
-def make_optimizer(plan: Plan, steps_per_epoch: int) -> keras.optimizers.Optimizer:
+def make_optimizer(plan: Plan, steps: int) -> keras.optimizers.Optimizer:
+    optimizer = _unscaled_optimizer(plan, steps)
+    is_float16 = plan.precision == "mixed_float16"
+    return keras.optimizers.LossScaleOptimizer(optimizer) if is_float16 else optimizer
+
+
+def _unscaled_optimizer(plan: Plan, steps: int) -> keras.optimizers.Optimizer:
     schedules = keras.optimizers.schedules
     if plan.optimizer == "adam":
         return keras.optimizers.Adam(plan.learning_rate, epsilon=1e-8)
     if plan.optimizer == "sgd":
         # The authors' ten drops, at the same shares of a shorter or longer run.
-        drops = np.linspace(20, 280, 10).astype(int) * plan.epochs * steps_per_epoch / PAPER_EPOCHS
+        drops = np.linspace(20, 280, 10).astype(int) * steps / PAPER_EPOCHS
         rates = [plan.learning_rate * 0.7**drop for drop in range(11)]
         boundaries = [math.ceil(step) - 1 for step in drops]
         return NesterovSGD(schedules.PiecewiseConstantDecay(boundaries, rates), l2=PAPER_L2)
-    schedule = schedules.PolynomialDecay(plan.learning_rate, plan.epochs * steps_per_epoch, 0.0)
+    schedule = schedules.PolynomialDecay(plan.learning_rate, steps, 0.0)
     return Muon(
         schedule,
         # Adam's steps do not shrink as gradients get noisier, so small batches need smaller ones.

@@ -13,9 +13,9 @@ from mcn_keras.inference import score
 from mcn_keras.models.files import save_model
 from mcn_keras.report import write_report
 from mcn_keras.training import run_folder
-from mcn_keras.training.fitting import History
+from mcn_keras.training.checkpoints import History
+from mcn_keras.training.journal import Journal
 from mcn_keras.training.preparing import Setup
-from mcn_keras.training.progress import Narrator
 from mcn_keras.training.settings import Settings
 
 
@@ -36,19 +36,16 @@ def count_parameters(weights: list[keras.Variable]) -> int:
 
 
 def finish(
-    folder: Path,
+    journal: Journal,
     setup: Setup,
     history: History,
     kept_epochs: int,
-    seconds: float,
-    say: Narrator,
     growth: list[dict[str, Any]] | None = None,
 ) -> Run:
     """The saved model went through the first `kept_epochs` of `history`; the rest were undone."""
     network, dataset = setup.network, setup.dataset
+    folder, say, seconds = journal.folder, journal.say, journal.seconds
     test = score(network, dataset.test)
-    model_path, base = folder / run_folder.MODEL, folder / run_folder.SAVED_MODEL
-    save_model(network, model_path)
     last = {
         key: values[kept_epochs - 1] if kept_epochs else None for key, values in history.items()
     }
@@ -69,8 +66,13 @@ def finish(
         "epochs": kept_epochs,
         **({"growth": growth} if growth else {}),
     }
-    run_folder.write_metrics(folder, metrics)
     say(f"Test accuracy {test.accuracy:.2%} on {len(test.labels):,} images, after {seconds:.0f} s.")
+    run = Run(folder, network, setup.settings, metrics, history)
+    if not journal.writes:
+        return run
+    model_path, base = folder / run_folder.MODEL, folder / run_folder.SAVED_MODEL
+    save_model(network, model_path)
+    run_folder.write_metrics(folder, metrics)
     write_report(
         folder / run_folder.REPORT,
         title=f"{network.name} on {dataset.name}",
@@ -84,11 +86,12 @@ def finish(
     )
     say(f"Model:      {model_path}")
     if has_tensorflow():
-        say(f"SavedModel: {export(network, base)}")
+        # A run that was stopped in its last moments has it already.
+        say(f"SavedModel: {base / '1' if (base / '1').exists() else export(network, base)}")
     else:
         say(
             "SavedModel: not written, since TensorFlow is not installed. Where it is, run: "
             f"mcn export {shlex.quote(str(model_path))} {shlex.quote(str(base))}"
         )
     say(f"Report:     {folder / run_folder.REPORT}")
-    return Run(folder, network, setup.settings, metrics, history)
+    return run

@@ -14,6 +14,7 @@ from mcn_keras.suggest import did_you_mean
 
 CHOICES = {
     "recipe": ("fast", "paper"),
+    "strategy": ("auto", "single", "mirrored", "multi-worker", "tpu"),
     "input_scale": tuple(SCALES),
     "precision": ("float32", "mixed_bfloat16", "mixed_float16"),
 }
@@ -28,6 +29,7 @@ RANGES = {
     "label_smoothing": (0, 0.9),
     "shift": (0, 512),
     "cutout": (0, 2048),
+    "hard_share": (0.05, 1),
     "validation_share": (0, 0.9),
 }
 # The table of config.toml that describes a run, and sets nothing.
@@ -52,7 +54,12 @@ class Settings:
         shift: The most pixels by which a training image is moved.
         cutout: The side of a square that is greyed over in each training image.
         flip: Whether training images are mirrored. Default: only colour images.
+        hard_share: The share of the images that each epoch after the first shows: those that the
+            model was least sure of.
         validation_share: The share of the training split to validate on.
+        strategy: `auto`, `single`, `mirrored`, `multi-worker` or `tpu`. `batch_size` is global.
+        sync_batch_norm: Whether TensorFlow's replicas normalise over the global batch, as JAX's
+            always do.
     """
 
     model: str | None = None
@@ -73,9 +80,12 @@ class Settings:
     shift: int | None = None
     cutout: int | None = None
     flip: bool | None = None
+    hard_share: float | None = None
     validation_share: float | None = None
     precision: str | None = None
     jit_compile: bool | None = None
+    strategy: str = "auto"
+    sync_batch_norm: bool = False
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> "Settings":
@@ -138,6 +148,8 @@ def _converted(key: str, value: Any, kind: Any) -> Any:
 def _checked(key: str, value: Any) -> Any:
     if key in CHOICES:
         value = value.strip().lower()
+        if key == "strategy":
+            value = value.replace("_", "-")
         if value not in CHOICES[key]:
             raise ValueError(f"{key} must be one of {', '.join(CHOICES[key])}, not {value!r}.")
     if key in RANGES:

@@ -1,9 +1,7 @@
 """`train`: from settings to a finished run folder."""
 
 import os
-import time
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -15,13 +13,16 @@ from mcn_keras.models.files import ModelOrPath
 from mcn_keras.models.heads import in_head
 from mcn_keras.training import run_folder
 from mcn_keras.training.calibration import calibrate
+from mcn_keras.training.checkpoints import History
 from mcn_keras.training.device import detect_device
 from mcn_keras.training.features import FeatureCache
-from mcn_keras.training.fitting import History, fit
+from mcn_keras.training.fitting import fit
+from mcn_keras.training.journal import Journal
 from mcn_keras.training.preparing import Request, Setup, prepare
 from mcn_keras.training.progress import Narrator, ProgressBar
 from mcn_keras.training.recipes import Plan, fine_tuning_plan, make_plan
 from mcn_keras.training.results import Run, count_parameters, finish
+from mcn_keras.training.strategies import open_strategy
 
 CONSTANT_LAYERS = (input_scale.LAYER, "two_logits", "whiten")
 
@@ -42,7 +43,7 @@ def train(
             gets an MCN head. Default: `mcn_small`, or for photos a pretrained `resnet18_mcn`.
         data: `"digits"` (the default), a TFDS name, an `.npz` file, a mapping with the same keys,
             or an image folder.
-        out: The run folder. Default: a new one under `runs/`.
+        out: The run folder. Default: one under `runs/`. An unfinished run there goes on.
         config: A TOML file of settings, which the other arguments override.
         verbose: Whether to show progress.
         **options: Any other field of `Settings`, such as `epochs` or `weights`.
@@ -56,36 +57,36 @@ def train(
     plan = make_plan(setup.settings, dataset, device, setup.family)
     setup = replace(setup, settings=plan.resolve(setup.settings))
 
-    with run_folder.occupy(out, network.name, dataset.name) as folder:
-        run_folder.write_config(folder, setup.settings, device.name)
+    description = setup.describe(device.name, "train")
+    with run_folder.occupy(out, f"{network.name}-{dataset.name}", description, say) as journal:
         say(
             f"Training {network.name} ({count_parameters(network.weights):,} parameters) on "
             f"{dataset.name}: {len(dataset.train):,} images of {len(dataset.class_names)} classes, "
             f"{len(dataset.validation):,} more to validate on.",
             f"{plan.epochs} epochs of the {plan.recipe} recipe on {device.name} "
             f"({keras.backend.backend()}, {plan.precision}).",
+            *open_strategy(plan.strategy).describe(),
         )
-        start = time.perf_counter()
+        if plan.hard_share < 1:
+            say(f"After the first, each shows the hardest {plan.hard_share:.0%} of the images.")
         # Filling the cache costs an epoch of the backbone for each orientation.
         worth_caching = setup.settings.freeze_backbone and plan.epochs > 1 + plan.flip
         cache = FeatureCache(dataset, say) if worth_caching else None
-        history = fit(
-            network, dataset, plan, [run_folder.EpochLog(folder), ProgressBar(say)], cache
-        )
+        history = fit(network, dataset, plan, [ProgressBar(say)], cache, journal)
         del cache
         kept_epochs = plan.epochs
         if setup.settings.fine_tune_epochs:
-            later, kept = _fine_tune(setup, plan, folder, say)
+            later, kept = _fine_tune(setup, plan, journal)
             history = {key: values + later.get(key, []) for key, values in history.items()}
             kept_epochs += kept * setup.settings.fine_tune_epochs
         if plan.label_smoothing:
             calibrate(network, dataset.validation)
-        return finish(folder, setup, history, kept_epochs, time.perf_counter() - start, say)
+        return finish(journal, setup, history, kept_epochs)
 
 
-def _fine_tune(setup: Setup, first: Plan, folder: Path, say: Narrator) -> tuple[History, bool]:
+def _fine_tune(setup: Setup, first: Plan, journal: Journal) -> tuple[History, bool]:
     """Trains the backbone too, gently. Returns whether that was kept: it is undone if it harms."""
-    network, dataset = setup.network, setup.dataset
+    network, dataset, say = setup.network, setup.dataset, journal.say
     plan = fine_tuning_plan(first, setup.settings.fine_tune_epochs, dataset)
 
     def accuracy() -> float:
@@ -102,9 +103,10 @@ def _fine_tune(setup: Setup, first: Plan, folder: Path, say: Narrator) -> tuple[
     say(f"Unfreezing the backbone for {plan.epochs} more epochs.")
     for layer in thawed:
         layer.trainable = True
-    callbacks = [run_folder.EpochLog(folder), ProgressBar(say)]
     try:
-        history = fit(network, dataset, plan, callbacks, first_epoch=first.epochs)
+        history = fit(
+            network, dataset, plan, [ProgressBar(say)], None, journal, first_epoch=first.epochs
+        )
         if accuracy() >= before:
             return history, True
     except FloatingPointError:

@@ -1,0 +1,110 @@
+"""TensorFlow's strategies, made to work under Keras 3. Importing this imports TensorFlow."""
+
+import os
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mcn_keras.training.strategies import INPUT_THREADS, BatchAt, Strategy, local_choice, share
+
+
+def open_strategy(name: str) -> Strategy:
+    if name == "multi-worker":
+        return _Distributed(name, _for_keras(tf.distribute.MultiWorkerMirroredStrategy)())
+    if name == "single":
+        return _Single()
+    # Given no name, the resolver would ask a cloud metadata server.
+    tpu = os.environ.get("TPU_NAME") or ("local" if tf.config.list_physical_devices("TPU") else "")
+    # Listing logical devices starts the runtime, which a TPU must be connected before.
+    use_tpu = bool(tpu) and name != "mirrored"
+    found = [] if use_tpu else tf.config.list_logical_devices("GPU") or _logical_cpus()
+    devices = [device.name for device in found]
+    name = local_choice(name, use_tpu, devices)
+    if name == "tpu":
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver.connect(tpu)
+        return _Distributed(name, _for_keras(tf.distribute.TPUStrategy)(resolver))
+    if name == "mirrored":
+        return _Distributed(name, _for_keras(tf.distribute.MirroredStrategy)(devices))
+    return _Single()
+
+
+def _logical_cpus() -> list[Any]:
+    return tf.config.list_logical_devices("CPU")
+
+
+def _for_keras(engine: Any) -> type:
+    """Keras reduces whole batches, to learn their shapes, and scalars along an axis."""
+
+    class ForKeras(engine):
+        def reduce(self, reduce_op: Any, value: Any, axis: Any) -> Any:
+            def reduce_one(part: Any) -> Any:
+                local = self.experimental_local_results(part)[0]
+                if reduce_op == "MEAN" and local.shape.rank and axis is None:
+                    return local
+                return engine.reduce(self, reduce_op, part, axis if local.shape.rank else None)
+
+            return tf.nest.map_structure(reduce_one, value)
+
+    return ForKeras
+
+
+def _dataset(batch_at: BatchAt, steps: range, parts: list[slice]) -> tf.data.Dataset:
+    """Each part of each step, with static shapes: XLA and the fast paths depend on them."""
+    example = batch_at(steps[0], parts[0])
+    arrays = keras.tree.flatten(example)
+
+    def read(index: int) -> list[Any]:
+        step, part = divmod(int(index), len(parts))
+        return keras.tree.flatten(batch_at(steps[step], parts[part]))
+
+    # `from_generator` would also retune the process's allocator, and slow every step.
+    @tf.autograph.experimental.do_not_convert
+    def take(index: tf.Tensor) -> Any:
+        tensors = tf.numpy_function(read, [index], [array.dtype for array in arrays])
+        shaped = map(tf.ensure_shape, tensors, (array.shape for array in arrays))
+        return keras.tree.pack_sequence_as(example, list(shaped))
+
+    return tf.data.Dataset.range(len(steps) * len(parts)).map(take, INPUT_THREADS)
+
+
+class _Single(Strategy):
+    def feed(self, batch_at: BatchAt, steps: range, batch_size: int) -> Any:
+        return _dataset(batch_at, steps, [slice(None)])
+
+
+class _Distributed(Strategy):
+    def __init__(self, name: str, engine: Any) -> None:
+        self.name, self.engine, self.replicas = name, engine, engine.num_replicas_in_sync
+        self.devices = tuple(engine.extended.worker_devices)
+        self.processes = self.replicas // len(self.devices)
+        first = engine.run(_replica_number) if self.processes > 1 else 0
+        self.rank = int(engine.experimental_local_results(first)[0]) // len(self.devices)
+
+    def scope(self) -> AbstractContextManager[Any]:
+        return self.engine.scope()
+
+    def feed(self, batch_at: BatchAt, steps: range, batch_size: int) -> Any:
+        def pipeline(context: tf.distribute.InputContext) -> tf.data.Dataset:
+            count = self.replicas // context.num_input_pipelines
+            numbers = range(
+                context.input_pipeline_id * count, (context.input_pipeline_id + 1) * count
+            )
+            parts = [share(batch_size, number, self.replicas) for number in numbers]
+            # TensorFlow keeps the batch size static only where the data cannot run out.
+            return _dataset(batch_at, steps, parts).repeat()
+
+        return self.engine.distribute_datasets_from_function(pipeline)
+
+    def gather(self, value: int) -> list[int]:
+        if self.processes == 1:
+            return [value]
+        values = self.engine.experimental_distribute_values_from_function(
+            lambda _: tf.constant([value], "int64")
+        )
+        return self.engine.gather(values, axis=0).numpy()[:: len(self.devices)].tolist()
+
+
+def _replica_number() -> tf.Tensor:
+    return tf.distribute.get_replica_context().replica_id_in_sync_group
