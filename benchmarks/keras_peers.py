@@ -5,7 +5,9 @@ from keras import layers, ops
 
 
 def conv(x, filters, size=3, strides=1, **options):
-    return layers.Conv2D(filters, size, strides, "same", **options)(x)
+    if not (rank := len(x.shape) - 2):
+        return layers.Dense(filters)(x)
+    return getattr(layers, f"Conv{rank}D")(filters, size, strides, "same", **options)(x)
 
 
 def norm(x):

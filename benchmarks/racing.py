@@ -1,13 +1,19 @@
 """Timing contenders side by side: a process each, taking turns, so that drift hits all alike."""
 
 import multiprocessing
+import os
 import resource
 import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 class Result(NamedTuple):
-    rate: float
+    rates: tuple[float, ...]
     peak_megabytes: float
     facts: dict
 
@@ -16,8 +22,22 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
+def rate_of(function, seconds):
+    """Calls a second, over about that long."""
+    start, calls = time.perf_counter(), 0
+    while not calls or time.perf_counter() - start < seconds:
+        function()
+        calls += 1
+    return calls / (time.perf_counter() - start)
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def _serve(contender, pipe):
-    """A contender is a generator: it yields after its imports, then facts, then rate after rate."""
+    """A contender is a generator: it yields after its imports, then facts, then each lap's rates."""
     laps = contender()
     next(laps)
     after_imports = peak_megabytes()
@@ -28,7 +48,7 @@ def _serve(contender, pipe):
 
 
 def race(contenders, laps=3):
-    """Each contender's median rate, and its peak memory beyond that of its imports."""
+    """Each contender's median rates, and its peak memory beyond that of its imports."""
     context, processes, pipes, facts = multiprocessing.get_context("spawn"), [], {}, {}
     for name, contender in contenders.items():
         pipes[name], theirs = context.Pipe()
@@ -44,7 +64,8 @@ def race(contenders, laps=3):
     results = {}
     for name, pipe in pipes.items():
         pipe.send(False)
-        results[name] = Result(statistics.median(rates[name]), pipe.recv(), facts[name])
+        medians = tuple(map(statistics.median, zip(*rates[name], strict=True)))
+        results[name] = Result(medians, pipe.recv(), facts[name])
     for process in processes:
         process.join()
     return results

@@ -3,59 +3,55 @@
 python benchmarks/serving.py mcn8 resnet18_mcn resnext29_mcn
 """
 
-import os
 import sys
 import tempfile
-import time
 from functools import partial
 
 import numpy as np
-from racing import race
+from racing import in_new_process, race, rate_of
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+BATCHES = (1, 64)
 
 
-def served(folder, batch):
+def served(folder):
     import tensorflow as tf
 
     yield
     session = tf.compat.v1.Session(graph=tf.Graph())
     with session.graph.as_default():
         loaded = tf.compat.v1.saved_model.load(session, ["serve"], folder)
-    signature = loaded.signature_def["serving_default"]
-    images = np.random.default_rng(0).uniform(0, 255, (batch, 32, 32, 3)).astype("float32")
-    feed = {tensor.name: images for tensor in signature.inputs.values()}
-    request = partial(session.run, [tensor.name for tensor in signature.outputs.values()], feed)
-    request()
+    signature, requests = loaded.signature_def["serving_default"], {}
+    outputs = [tensor.name for tensor in signature.outputs.values()]
+    for batch in BATCHES:
+        images = np.random.default_rng(0).uniform(0, 255, (batch, 32, 32, 3)).astype("float32")
+        feed = {tensor.name: images for tensor in signature.inputs.values()}
+        requests[batch] = partial(session.run, outputs, feed)
+        requests[batch]()
     yield {}
     while True:
-        start, requests = time.perf_counter(), 0
-        while time.perf_counter() - start < 0.7:
-            request()
-            requests += 1
-        yield batch * requests / (time.perf_counter() - start)
+        yield [batch * rate_of(request, 0.6) for batch, request in requests.items()]
 
 
-def main():
+def export_both(name, scratch):
     import keras_peers
 
     import mcn_keras as mcn
 
-    for name in sys.argv[1:]:
+    keras_peers.network(name).export(f"{scratch}/stock", verbose=False)
+    return {"ours": str(mcn.export(mcn.create_model(name), scratch)), "stock": f"{scratch}/stock"}
+
+
+def main(names):
+    for name in names:
         with tempfile.TemporaryDirectory() as scratch:
-            folders = {
-                "ours": str(mcn.export(mcn.create_model(name), scratch)),
-                "stock": f"{scratch}/stock",
-            }
-            keras_peers.network(name).export(folders["stock"], verbose=False)
-            for batch in (1, 64):
-                results = race(
-                    {key: partial(served, folder, batch) for key, folder in folders.items()}
-                )
-                ours, stock = (result.rate for result in results.values())
-                rates = f"{ours:.1f} and {stock:.1f} images/s"
-                print(f"{name}, batch {batch}: {rates}, {ours / stock:.2f}x", flush=True)
+            folders = in_new_process(export_both, name, scratch)
+            ours, stock = race({k: partial(served, x) for k, x in folders.items()}).values()
+        for batch, mine, theirs in zip(BATCHES, ours.rates, stock.rates, strict=True):
+            print(
+                f"{name}, batch {batch}: {mine:.1f} and {theirs:.1f} images/s, {mine / theirs:.2f}x"
+            )
+        print(f"  memory: {ours.peak_megabytes:.0f} and {stock.peak_megabytes:.0f} MB", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

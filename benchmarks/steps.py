@@ -1,4 +1,4 @@
-"""Training steps: ours through `model.fit`, beside stock Keras and PyTorch.
+"""Training and inference steps: ours, beside stock Keras and PyTorch.
 
     python benchmarks/steps.py mcn8 resnet18_mcn resnext29_mcn:16
 
@@ -7,37 +7,35 @@ All use Nesterov SGD. Ours pays for its input pipeline; the peers' batches are r
 
 import argparse
 import math
-import os
 import time
 from functools import partial
 
 import numpy as np
-from racing import race
+from racing import race, rate_of
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-LAP_SECONDS = 1.5
+LAP_SECONDS = 1.2
 
 
 def random_data(count):
-    random = np.random.default_rng(0)
-    return random.integers(0, 256, (count, 32, 32, 3), "uint8"), np.arange(
-        count, dtype="int32"
-    ) % 10
+    images = np.random.default_rng(0).integers(0, 256, (count, 32, 32, 3), "uint8")
+    return images, np.arange(count, dtype="int32") % 10
 
 
-def laps_of(run, batch, parameters):
-    """`run(steps)` returns the seconds a step."""
+def laps_of(train, infer, batch, **facts):
+    """`train(steps)` returns the seconds a step. A lap gives both rates."""
     start = time.perf_counter()
-    run(2)
-    first = time.perf_counter() - start
-    steps = max(2, round(LAP_SECONDS / run(2)))
-    yield {"parameters": parameters, "first_steps_seconds": first}
+    train(1)
+    facts["first_step_seconds"] = time.perf_counter() - start
+    infer()
+    steps = 1 if facts["first_step_seconds"] > 20 else math.ceil(LAP_SECONDS / train(1))
+    yield facts
     while True:
-        yield batch / run(steps)
+        seconds = train(steps)
+        steps = math.ceil(LAP_SECONDS / seconds)
+        yield batch / seconds, batch * rate_of(infer, LAP_SECONDS / 3)
 
 
-def keras_laps(model, batch, fit):
+def keras_laps(model, batch, fit, **facts):
     import keras
 
     class Clock(keras.callbacks.Callback):
@@ -46,13 +44,15 @@ def keras_laps(model, batch, fit):
         def on_train_batch_end(self, step, logs=None):
             ends.append(time.perf_counter())
 
-    def run(steps):
-        ends.clear()
+    def train(steps):
+        ends[:] = [time.perf_counter()]
         fit(steps, [Clock()])
-        return (max(ends) - min(ends)) / (steps - 1)
+        # Where steps are short, the first also holds the start of `fit`.
+        return (max(ends) - ends[steps > 2]) / (steps - (steps > 2))
 
-    ends = []
-    return laps_of(run, batch, sum(math.prod(w.shape) for w in model.trainable_weights))
+    ends, infer = [], partial(model.predict_on_batch, random_data(batch)[0])
+    parameters = sum(math.prod(w.shape) for w in model.trainable_weights)
+    return laps_of(train, infer, batch, parameters=parameters, **facts)
 
 
 def ours(name, batch, precision):
@@ -60,23 +60,26 @@ def ours(name, batch, precision):
 
     import mcn_keras as mcn
     from mcn_keras.data import Dataset, Split
+    from mcn_keras.models.counting import count_multiply_adds
     from mcn_keras.training import Settings, device, fitting, recipes
 
     here = device.detect_device()
     yield
-    split = Split.whole(*random_data(4 * batch))
+    images, labels = random_data(4 * batch)
+    rows = np.arange(1000 * batch) % len(images)
+    split = Split(images, labels[rows], rows)
     dataset = Dataset("random", tuple("0123456789"), (32, 32, 3), split, split, split, True)
-    settings = Settings(recipe="paper", batch_size=batch, precision=precision, epochs=10**5)
+    settings = Settings(recipe="paper", batch_size=batch, precision=precision, strategy="single")
     plan = recipes.make_plan(settings, dataset, here)
     keras.config.set_dtype_policy(plan.precision)
-    model = mcn.create_model(name, classifier_activation=None)
-    fitting.compile_for(model, plan, 4)
+    model = mcn.create_model(name)
+    stepper = fitting.make_stepper(model, dataset, plan)
 
     def fit(steps, callbacks):
-        batches = fitting.with_static_shapes(fitting.image_batches(split, plan), steps)
-        model.fit(batches, steps_per_epoch=steps, callbacks=callbacks, verbose=0, shuffle=False)
+        stepper.advance(fitting.start_of(stepper), steps, lambda: False, callbacks)
 
-    yield from keras_laps(model, batch, fit)
+    facts = {"multiply_adds": count_multiply_adds(model), "precision": plan.precision}
+    yield from keras_laps(model, batch, fit, **facts)
 
 
 def stock_keras(name, batch):
@@ -108,11 +111,13 @@ def pytorch(name, batch, tuned, compiled=False, bfloat16=True):
     images, labels = (torch.tensor(array, device=where) for array in random_data(batch))
     images = (images.permute(0, 3, 1, 2) / 64 - 2).contiguous(memory_format=layout)
     forward = torch.compile(model) if compiled else model
+    autocast = partial(torch.autocast, where, torch.bfloat16, enabled=tuned and bfloat16)
 
-    def run(steps):
+    def train(steps):
         start = time.perf_counter()
+        model.train()
         for _ in range(steps):
-            with torch.autocast(where, torch.bfloat16, enabled=tuned and bfloat16):
+            with autocast():
                 loss = torch.nn.functional.cross_entropy(forward(images), labels.long())
             optimizer.zero_grad()
             loss.backward()
@@ -120,15 +125,37 @@ def pytorch(name, batch, tuned, compiled=False, bfloat16=True):
         float(model.top.bias.detach()[0])  # Waits for an accelerator.
         return (time.perf_counter() - start) / steps
 
-    yield from laps_of(run, batch, sum(weight.numel() for weight in model.parameters()))
+    def infer():
+        model.eval()
+        with torch.no_grad(), autocast():
+            forward(images).cpu()
+
+    parameters = sum(weight.numel() for weight in model.parameters())
+    yield from laps_of(train, infer, batch, parameters=parameters)
 
 
-def main():
+def matrix_product(precision):
+    import keras
+
+    yield
+    side = 2048
+    x = keras.ops.cast(keras.random.normal((side, side)), precision.removeprefix("mixed_"))
+
+    def multiply():
+        keras.ops.convert_to_numpy(keras.ops.matmul(x, x)[0, 0])
+
+    multiply()
+    yield {}
+    while True:
+        yield (2 * side**3 * rate_of(multiply, 0.3),)
+
+
+def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", metavar="MODEL[:BATCH]")
     parser.add_argument("--peers", default="stock,eager,tuned,compiled")
     parser.add_argument("--float32", action="store_true", help="as on a CPU without bfloat16")
-    arguments = parser.parse_args()
+    arguments, peak = parser.parse_args(argv), None
     for item in arguments.models:
         name, _, batch = item.partition(":")
         job, half = (name, int(batch or 128)), not arguments.float32
@@ -142,12 +169,21 @@ def main():
         results = race(contenders | {key: peers[key] for key in arguments.peers.split(",") if key})
         if len({result.facts["parameters"] for result in results.values()}) > 1:
             raise SystemExit(f"These are not the same network: {results}")
-        print(f"{name}, batch {job[1]}")
+        facts, rates = results["ours"].facts, results["ours"].rates
+        if peak is None:
+            (peak,) = race({"": partial(matrix_product, facts["precision"])})[""].rates
+            print(f"Matrix products in {facts['precision']}: {peak / 1e9:.0f} GFLOP/s")
+        # A training step is three times the forward pass, as direct convolutions would count it.
+        share = 6 * facts["multiply_adds"] * rates[0] / peak
+        print(f"{name}, batch {job[1]}: our training is {share:.0%} of the matrix rate")
         for key, result in results.items():
-            ratio, start = results["ours"].rate / result.rate, result.facts["first_steps_seconds"]
+            train, infer = (
+                f"{theirs:9.1f}/s {mine / theirs:5.2f}x"
+                for mine, theirs in zip(rates, result.rates, strict=True)
+            )
             print(
-                f"  {key:9}{result.rate:10.1f} images/s  ours is {ratio:5.2f}x"
-                f"{result.peak_megabytes:8.0f} MB  start {start:.0f} s",
+                f"  {key:9}train{train}   infer{infer}{result.peak_megabytes:8.0f} MB"
+                f"  first step {result.facts['first_step_seconds']:.0f} s",
                 flush=True,
             )
 

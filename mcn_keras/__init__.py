@@ -3,17 +3,20 @@
 Importing this package registers its layers, so that `keras.models.load_model` can open them.
 """
 
-from mcn_keras import layers, models
+from typing import Any
+
+from mcn_keras import layers, models, tuning
 from mcn_keras.data import load_dataset
 from mcn_keras.deploy import export, fold
 from mcn_keras.inference import evaluate, predict
 from mcn_keras.layers import MCNBlock
-from mcn_keras.models import append_mcn, create_model, grow, list_models
+from mcn_keras.models import BlockStyle, append_mcn, create_model, grow, list_models
 from mcn_keras.models.files import class_names_of
 from mcn_keras.training import compare, train, train_deeper
 from mcn_keras.version import __version__
 
 __all__ = [
+    "BlockStyle",
     "MCNBlock",
     "__version__",
     "append_mcn",
@@ -31,4 +34,13 @@ __all__ = [
     "predict",
     "train",
     "train_deeper",
+    "tune",
+    "tuning",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # keras-tuner is slow to import.
+    if name == "tune":
+        return tuning.tune
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

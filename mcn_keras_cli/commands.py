@@ -28,6 +28,21 @@ def tuning(help: str, *names: str, **bounds: Any) -> Any:
 
 
 Data = Annotated[str, Option(help=DATA_HELP)]
+DataOrDigits = Annotated[str | None, Option(help=f"{DATA_HELP} Default: digits.")]
+Model = Annotated[
+    str | None,
+    Option(
+        help="A name from `mcn list`, or your own .keras file to append an MCN head to. "
+        "Default: mcn_small, or for photos resnet18_mcn on ImageNet weights."
+    ),
+]
+FreezeBackbone = Annotated[
+    bool | None, Option(help="Train only the head. Default: only for your own model.")
+]
+Config = Annotated[
+    Path | None, Option(help="A TOML file of settings, such as a run's config.toml.")
+]
+Width = Annotated[float | None, tuning("A factor on the model's channels.")]
 Out = Annotated[
     Path | None, Option(help="The run folder. Default: one in runs/. An unfinished run goes on.")
 ]
@@ -66,32 +81,22 @@ def options(
 @app.command()
 def train(
     context: typer.Context,
-    model: Annotated[
-        str | None,
-        Option(
-            help="A name from `mcn list`, or your own .keras file to append an MCN head to. "
-            "Default: mcn_small, or for photos resnet18_mcn on ImageNet weights."
-        ),
-    ] = None,
-    data: Annotated[str | None, Option(help=f"{DATA_HELP} Default: digits.")] = None,
+    model: Model = None,
+    data: DataOrDigits = None,
     out: Out = None,
     recipe: Annotated[Literal["fast", "paper"] | None, Option(help="Default: fast.")] = None,
     seed: Seed = None,
     limit: Limit = None,
     weights: Weights = None,
-    freeze_backbone: Annotated[
-        bool | None, Option(help="Train only the head. Default: only for your own model.")
-    ] = None,
+    freeze_backbone: FreezeBackbone = None,
     fine_tune_epochs: Annotated[
         int | None, Option(min=0, help="Further epochs with the frozen backbone unfrozen.")
     ] = None,
-    config: Annotated[
-        Path | None, Option(help="A TOML file of settings, such as a run's config.toml.")
-    ] = None,
+    config: Config = None,
     epochs: Epochs = None,
     image_size: ImageSize = None,
     input_scale: InputScale = None,
-    width: Annotated[float | None, tuning("A factor on the model's channels.")] = None,
+    width: Width = None,
     batch_size: BatchSize = None,
     learning_rate: LearningRate = None,
     flip: Flip = None,
@@ -159,6 +164,36 @@ def compare(
 
 
 @app.command()
+def tune(
+    context: typer.Context,
+    model: Model = None,
+    data: DataOrDigits = None,
+    out: Annotated[Path | None, Option(help="The search's folder. A search there goes on.")] = None,
+    tuner: Annotated[
+        Literal["random", "hyperband", "bayesian"], Option(help="How to search.")
+    ] = "random",
+    trials: Annotated[int, Option(min=1, help="How many in all. Hyperband sets its own.")] = 20,
+    seed: Seed = None,
+    limit: Limit = None,
+    weights: Weights = None,
+    freeze_backbone: FreezeBackbone = None,
+    config: Annotated[Path | None, Option(help="A TOML file of settings to hold fixed.")] = None,
+    epochs: Epochs = None,
+    image_size: ImageSize = None,
+    input_scale: InputScale = None,
+    width: Width = None,
+    batch_size: BatchSize = None,
+    flip: Flip = None,
+    strategy: Strategy = None,
+) -> None:
+    """Search for the best blocks, rate and decay, and write a best.toml for `mcn train`."""
+    with library():
+        import mcn_keras as mcn
+
+        mcn.tune(**context.params)
+
+
+@app.command()
 def evaluate(
     model: ModelFile,
     data: Data,
@@ -213,19 +248,25 @@ def predict(
 def export(
     model: ModelFile,
     destination: Annotated[
-        Path, Argument(metavar="DIR", help="Gets the next version folder, or model.keras.")
+        Path, Argument(metavar="DIR", help="Gets the next version folder, or the file.")
     ],
     format: Annotated[
-        str, Option(help="savedmodel, for TF Serving; or keras, which needs only Keras to load.")
-    ] = "savedmodel",
+        str | None,
+        Option(
+            help="savedmodel (the default), for TF Serving; keras, of stock layers; litert; onnx."
+        ),
+    ] = None,
+    int8: Annotated[
+        str | None, Option(metavar="DATA", help="Quantise a LiteRT model, calibrated on this data.")
+    ] = None,
     views: Views = 1,
     input_scale: InputScale = None,
 ) -> None:
-    """Write a folded copy of a model for serving."""
+    """Write a folded copy of a model for serving, and check it against the model."""
     with library():
         import mcn_keras as mcn
 
-        typer.echo(f"Wrote {mcn.export(model, destination, format, views, input_scale)}")
+        mcn.export(model, destination, format, views, input_scale, int8=int8, verbose=True)
 
 
 @app.command("list")

@@ -15,7 +15,7 @@ def batches(split, batch_size, epochs, seed, shift=0, flip=False, cutout=0):
         for step in range(sampler.steps_in(number)):
             draw = sampler.draw(epoch, step)
             yield drawn_images(split, draw, shift, cutout), split.labels[draw.positions]
-        epoch = sampler.epoch_after(epoch, np.zeros(len(split)))
+        epoch = sampler.epoch_after(epoch, np.zeros(len(split)), split.labels)
 
 
 @given(
@@ -73,13 +73,21 @@ def test_batches_depend_on_the_seed_alone():
 
 def test_later_epochs_show_the_least_sure_images_in_their_other_orientation():
     sampler = Sampler(100, 10, 0, flip=True, hard_share=0.3)
-    first = sampler.first_epoch()
-    second = sampler.epoch_after(first, np.where(np.arange(100) < 30, 0.0, 1.0))
+    first, labels = sampler.first_epoch(), np.arange(100) % 2
+    second = sampler.epoch_after(first, np.where(np.arange(100) < 30, 0.3, 1.0), labels)
     assert (sorted(first.order), sorted(second.order)) == (list(range(100)), list(range(30)))
-    third = sampler.epoch_after(second, np.zeros(100))
+    third = sampler.epoch_after(second, np.zeros(100), labels)
     assert (second.mirrored != first.mirrored).all()
     assert np.flatnonzero(third.mirrored != second.mirrored).tolist() == list(range(30))
     assert [sampler.steps_before(epoch) for epoch in range(4)] == [0, 10, 13, 16]
+
+
+def test_doubtful_labels_are_passed_over_but_an_unlearnt_class_is_not():
+    labels = np.repeat([0, 0, 0, 0, 0, 1], 20)
+    confidence = np.repeat([0.001, 0.3, 0.9, 0.9, 0.9, 0.001], 20)
+    sampler = Sampler(120, 10, 0, hard_share=0.35)
+    shown = sampler.epoch_after(sampler.first_epoch(), confidence, labels).order
+    assert len({*shown} & {*range(20, 40), *range(100, 120)}) >= 38
 
 
 @given(st.integers(1, 4), st.integers(0, 2))

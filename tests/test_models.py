@@ -130,3 +130,30 @@ def test_weights_load_from_a_file(tmp_path):
         tiny("mcn6", class_names=["p", "q"], weights=tmp_path / "m.keras")
     with pytest.raises(ValueError, match="do not fit the backbone"):
         mcn.create_model("mcn6", width=1 / 8, weights=tmp_path / "m.keras")
+
+
+@pytest.mark.parametrize("name", ["mcn_small", "mcn8", "vgg19_mcn", "own"])
+@pytest.mark.parametrize("taps", [1, 2, 3])
+def test_a_style_reaches_every_familys_blocks(name, taps):
+    style = mcn.BlockStyle(blocks=3, max_share=0.5, taps=taps, kernel_size=5, gamma_scale=0.3)
+    if name == "own":
+        model = mcn.append_mcn(mcn.create_model("resnet18", width=1 / 16), 3, style=style)
+    else:
+        model = mcn.create_model(name, width=1 / 16, style=style)
+    blocks = [layer for layer in model.layers if isinstance(layer, mcn.MCNBlock)]
+    assert len(blocks) == (6 if name in ("mcn_small", "mcn8") else 3)
+    assert len(set(map(id, blocks[-1].input))) == taps
+    for block in blocks:
+        operators = block.get_operators()
+        assert operators["L"].shape == operators["W"].shape and operators["L"].shape[0] == 5
+        assert operators["alpha"] == operators["beta"] == np.float32(0.3)
+    assert np.isfinite(model.predict_on_batch(np.zeros((1, 32, 32, 3)))).all()
+
+
+def test_a_style_can_drop_the_exp_branch_and_needs_blocks():
+    style = mcn.BlockStyle(gamma_scale=0)
+    assert (
+        mcn.create_model("mcn6", width=0.1, style=style).get_layer("head_stage4_mcn1").gamma is None
+    )
+    with pytest.raises(ValueError, match="baseline6 has no MCN blocks, so gamma_scale"):
+        mcn.create_model("baseline6", width=0.1, style=style)

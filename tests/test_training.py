@@ -135,14 +135,14 @@ def test_fit_sees_all_images_and_then_the_hardest():
     model = mcn.create_model("mcn6", width=1 / 16, input_shape=(8, 8, 3), classes=3)
     plan = make_plan(Settings(epochs=3, batch_size=8, learning_rate=0.0, flip=False), dataset, CPU)
     history = fitting.fit(model, dataset, replace(plan, label_smoothing=0, hard_share=0.5))
-    sampler, confidence, losses = Sampler(36, 8, plan.seed, hard_share=0.5), np.zeros(36), []
+    sampler, confidence, losses = Sampler(36, 8, plan.seed, hard_share=0.5), np.full(36, 0.25), []
     epoch = sampler.first_epoch()
     for _ in range(3):
         for rows in epoch.order.reshape(-1, 8):
             answers = array(model(dataset.train.images(rows), training=True))
             confidence[rows] = answers[np.arange(8), dataset.train.labels[rows]]
         losses.append(-np.log(confidence[epoch.order]).mean())
-        epoch = sampler.epoch_after(epoch, confidence)
+        epoch = sampler.epoch_after(epoch, confidence, dataset.train.labels)
     assert history["loss"] == pytest.approx(losses, 1e-4)
 
 

@@ -13,6 +13,8 @@ Batch = tuple[np.ndarray, np.ndarray]
 GREY = 120
 # Added to the confidences before they are ranked, so that easy images come back now and then.
 CONFIDENCE_NOISE = 0.1
+# Far below its class's median confidence, an image is often mislabelled. It then ranks as easy.
+DOUBTFUL_BELOW, EASY = 0.25, 0.8
 
 
 class Epoch(NamedTuple):
@@ -59,13 +61,14 @@ class Sampler:
         order = random.permutation(self.count)[: self.steps_in(0) * self.batch_size]
         return Epoch(0, order, (random.random(self.count) < 0.5) & self.flip)
 
-    def epoch_after(self, last: Epoch, confidence: np.ndarray) -> Epoch:
+    def epoch_after(self, last: Epoch, confidence: np.ndarray, labels: np.ndarray) -> Epoch:
         """`confidence` is the probability that the model last gave to each image's label."""
         number, mirrored = last.number + 1, last.mirrored.copy()
         mirrored[last.order] ^= self.flip
         random = np.random.default_rng([self.seed, number])
-        ease = random.normal(confidence if self.hard_share < 1 else 0, CONFIDENCE_NOISE, self.count)
-        chosen = np.argsort(ease)[: self.steps_in(number) * self.batch_size]
+        ease = _ease(confidence, labels) if self.hard_share < 1 else 0
+        ranking = np.argsort(random.normal(ease, CONFIDENCE_NOISE, self.count))
+        chosen = ranking[: self.steps_in(number) * self.batch_size]
         return Epoch(number, random.permutation(chosen), mirrored)
 
     def draw(self, epoch: Epoch, step: int, rows: slice = slice(None)) -> Draw:
@@ -74,6 +77,15 @@ class Sampler:
         positions = epoch.order[step * size : (step + 1) * size][rows]
         offsets = random.integers(0, 2 * self.shift + 1, (2, size))[:, rows]
         return Draw(positions, offsets, epoch.mirrored[positions], random.random((size, 2))[rows])
+
+
+def _ease(confidence: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    counts = np.bincount(labels)
+    middles = (np.cumsum(counts) - counts + (counts - 1) // 2)[labels]
+    medians = confidence[np.lexsort((confidence, labels))][middles]
+    return np.maximum(
+        confidence, EASY * (1 - (confidence + 1e-9) / (DOUBTFUL_BELOW * medians + 1e-9))
+    )
 
 
 def drawn_images(

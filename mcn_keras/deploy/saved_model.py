@@ -1,8 +1,10 @@
 """The SavedModel's signatures. Importing this module imports TensorFlow."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from mcn_keras.deploy import preprocess
@@ -13,23 +15,27 @@ from mcn_keras.models.views import over_views
 WARMUP_SIZE = 64
 
 
-def write_saved_model(folded: keras.Model, folder: str, views: int = 1) -> None:
-    """Writes a folded model with its signatures and warm-up requests."""
-    kind, image_shape = output_kind(folded), image_shape_of(folded)
-    spec = folded.inputs[0]
-
-    if views > 1 and image_shape is None:
+def network_function(folded: keras.Model, views: int) -> Callable[[tf.Tensor], tf.Tensor]:
+    """From a batch to probabilities, or to the plain output of what is not a classifier."""
+    kind, spec = output_kind(folded), folded.inputs[0]
+    if views > 1 and image_shape_of(folded) is None:
         raise ValueError(f"Test-time views need images, but the model takes {spec.shape}.")
 
-    # One function, traced once, that both signatures and all views call.
+    # One function, traced once, that all signatures and views call.
     @tf.function(autograph=False, input_signature=[tf.TensorSpec(spec.shape, spec.dtype)])
     def one_view(x: tf.Tensor) -> tf.Tensor:
         inputs = keras.tree.pack_sequence_as(folded.input, [x])
         output = keras.tree.flatten(folded(inputs, training=False))[0]
         return output if kind == "values" else as_probabilities(output, kind)
 
-    def network(x: tf.Tensor) -> tf.Tensor:
-        return over_views(lambda view: one_view(tf.cast(view, spec.dtype)), x, views)
+    _refuse_xla(one_view.get_concrete_function().graph)
+    return lambda x: over_views(lambda view: one_view(tf.cast(view, spec.dtype)), x, views)
+
+
+def write_saved_model(folded: keras.Model, folder: Path, views: int = 1) -> None:
+    """Writes a folded model with its signatures and warm-up requests."""
+    kind, image_shape, spec = output_kind(folded), image_shape_of(folded), folded.inputs[0]
+    network = network_function(folded, views)
 
     def answer(output: tf.Tensor) -> dict[str, tf.Tensor]:
         if kind != "values":
@@ -45,7 +51,6 @@ def write_saved_model(folded: keras.Model, folder: str, views: int = 1) -> None:
         label = tf.gather(tf.constant(labels_of(folded)), class_id)
         return {"probabilities": probabilities, "class_id": class_id, "label": label}
 
-    _refuse_xla(one_view.get_concrete_function().graph)
     archive = keras.export.ExportArchive()
     # The archive finds the weights itself; `track` makes older Keras store them twice.
     if image_shape is None:
@@ -82,8 +87,18 @@ def write_saved_model(folded: keras.Model, folder: str, views: int = 1) -> None:
             "serving_bytes": {"image_bytes": tf.io.encode_jpeg(example[0])[None]},
         }
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    archive.write_out(folder, options=options, verbose=False)
-    write_warmup(Path(folder), requests)
+    archive.write_out(str(folder), options=options, verbose=False)
+    write_warmup(folder, requests)
+
+
+def run(folder: Path, inputs: np.ndarray) -> np.ndarray:
+    """Answers one request in a graph session, as TF Serving does."""
+    with tf.compat.v1.Session(graph=tf.Graph()) as runtime:
+        loaded = tf.compat.v1.saved_model.load(runtime, ["serve"], str(folder))
+        signature = loaded.signature_def["serving_default"]
+        (source,), outputs = signature.inputs.values(), signature.outputs
+        output = outputs["outputs" if "outputs" in outputs else "probabilities"]
+        return runtime.run(output.name, {source.name: inputs})
 
 
 def _example(shape: tuple[int | None, ...], dtype: str) -> tf.Tensor:

@@ -5,11 +5,13 @@ from mcn_keras.models.backbones import VGG19, ResNet18, ResNeXt29
 from mcn_keras.models.depth_study import MCN, Baseline
 from mcn_keras.models.fast import MCNFast, MCNSmall
 from mcn_keras.models.registry import create_model, list_models
+from mcn_keras.models.style import BlockStyle
 
 __all__ = [
     "MCN",
     "VGG19",
     "Baseline",
+    "BlockStyle",
     "MCNFast",
     "MCNSmall",
     "ResNeXt29",

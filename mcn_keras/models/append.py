@@ -1,6 +1,7 @@
 """Adding MCN blocks to any Keras model: `append_mcn` and `grow`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -13,9 +14,8 @@ from mcn_keras.models.graph import Call, Copier, set_weights, tensors_in, trace
 from mcn_keras.models.heads import HEAD_PREFIX, Taps
 from mcn_keras.models.outputs import check_single_path, open_activation
 from mcn_keras.models.parts import Tap
+from mcn_keras.models.style import USUAL, BlockStyle
 from mcn_keras.models.taps import TapFinder, Tensors
-
-MOST_BLOCKS = 64
 
 
 def append_mcn(
@@ -28,6 +28,7 @@ def append_mcn(
     filters: int | None = None,
     class_names: Sequence[str] | None = None,
     classifier_activation: Any = "softmax",
+    style: BlockStyle = USUAL,
 ) -> keras.Model:
     """A copy of a Functional or Sequential model with an MCN head. It takes the same inputs.
 
@@ -43,14 +44,14 @@ def append_mcn(
         filters: Each block's channels. Default: those of `x`, between 32 and 512.
         class_names: Names for the new classifier's classes. Sets `classes`.
         classifier_activation: The new classifier's activation; `None` gives logits.
+        style: A `BlockStyle`, for other changes to the blocks.
     """
-    if positive_int("blocks", blocks) > MOST_BLOCKS:
-        raise ValueError(f"`blocks` must be at most {MOST_BLOCKS}. Received: {blocks=}")
+    style = replace(style, blocks=style.blocks or blocks)
     _check_filters(filters)
 
     def head(aligned: Taps) -> KerasTensor:
         size = filters or heads.default_filters(aligned[0].tensor)
-        return heads.transfer_head("mcn", aligned, size, blocks)
+        return heads.transfer_head("mcn", aligned, size, style)
 
     surgery = Surgery(load_model(model), freeze, demote_head=True)
     if classes is None and not class_names:
@@ -78,7 +79,7 @@ def grow(model: ModelOrPath, *, freeze: bool = False, filters: int | None = None
 
     def add_block(aligned: Taps, features: KerasTensor) -> KerasTensor:
         size = filters or heads.default_filters(features)
-        block = heads.transfer_head("mcn", aligned, size, 1, prefix)
+        block = heads.transfer_head("mcn", aligned, size, BlockStyle(blocks=1), prefix)
         return _corrected(features, block, f"{prefix}projection", f"{prefix}grown")
 
     return surgery.insert(x, surgery.finder.after_last_block(x), add_block, prefix, surgery.name)

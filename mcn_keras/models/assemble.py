@@ -8,7 +8,9 @@ from typing import Any, TypedDict
 import keras
 from keras import KerasTensor
 
+from mcn_keras.layers import MCNBlock
 from mcn_keras.models import heads
+from mcn_keras.models.style import USUAL, BlockStyle
 from mcn_keras.models.transfer import Trained, Weights, copy_weights, means_imagenet, open_weights
 
 MAX_WIDTH = 16
@@ -28,6 +30,7 @@ class ModelOptions(TypedDict, total=False):
         class_names: A name for each class, saved with the model. Sets `classes`.
         classifier_activation: Default `"softmax"`; `None` gives logits.
         width: A factor on every layer's channels. Default 1.
+        style: A `BlockStyle`, to change how the model's blocks are laid out.
     """
 
     include_top: bool
@@ -39,10 +42,11 @@ class ModelOptions(TypedDict, total=False):
     class_names: Sequence[str] | None
     classifier_activation: Any
     width: float
+    style: BlockStyle
 
 
 def assemble(
-    body: Callable[[KerasTensor, float], KerasTensor],
+    body: Callable[[KerasTensor, float, BlockStyle], KerasTensor],
     name: str,
     *,
     include_top: bool = True,
@@ -54,8 +58,9 @@ def assemble(
     class_names: Sequence[str] | None = None,
     classifier_activation: Any = "softmax",
     width: float = 1.0,
+    style: BlockStyle = USUAL,
 ) -> keras.Model:
-    """Wraps `body(0-255 images, width)` into a model."""
+    """Wraps `body(0-255 images, width, style)` into a model."""
     if keras.config.image_data_format() != "channels_last":
         raise ValueError('These models need keras.config.image_data_format() == "channels_last".')
     if not (math.isfinite(width) and 0 < width <= MAX_WIDTH):
@@ -76,13 +81,16 @@ def assemble(
     classes = heads.class_count(10 if classes is None and not class_names else classes, class_names)
 
     images = _input(input_tensor, input_shape)
-    x = body(images, width)
+    x = body(images, width, style)
     if include_top or pooling:
         x = heads.global_pool(x, pooling or "avg")
     if include_top:
         x = heads.classifier(x, classes, classifier_activation, class_names)
     inputs = keras.utils.get_source_inputs(images)
     model = keras.Model(inputs[0] if len(inputs) == 1 else inputs, x, name=name)
+    if style != USUAL and not any(isinstance(layer, MCNBlock) for layer in model.layers):
+        given = [key for key, value in vars(style).items() if value is not None]
+        raise ValueError(f"{name} has no MCN blocks, so {', '.join(given)} cannot be set.")
 
     if source:
         own = model if input_tensor is None else keras.Model(images, x, name=model.name)

@@ -19,6 +19,7 @@ from mcn_keras.models.parts import (
     normalize,
     scaled,
 )
+from mcn_keras.models.style import BlockStyle
 from mcn_keras.models.taps import Pooling
 from mcn_keras.models.transfer import open_weights
 
@@ -28,8 +29,8 @@ CARDINALITY = 8
 def VGG19(head: str | None = None, **options: Unpack[ModelOptions]) -> keras.Model:
     """VGG19 with batch normalisation. `head` is `None`, `"conv"` or `"mcn"`."""
 
-    def body(images: KerasTensor, width: float) -> KerasTensor:
-        x = _paper_top(head, _vgg19_stages(normalize(images), width), width)
+    def body(images: KerasTensor, width: float, style: BlockStyle) -> KerasTensor:
+        x = _paper_top(head, _vgg19_stages(normalize(images), width), width, style)
         # A head takes the place of the last pooling, which would leave it 1x1 maps.
         return x if head else halve(x, f"{HEAD_PREFIX}max_pool")
 
@@ -51,11 +52,11 @@ def ResNet18(
     if stem not in (None, "cifar", "imagenet"):
         raise ValueError(f'`stem` must be "cifar" or "imagenet". Received: {stem=}')
 
-    def cifar_body(images: KerasTensor, width: float) -> KerasTensor:
+    def cifar_body(images: KerasTensor, width: float, style: BlockStyle) -> KerasTensor:
         x = conv_norm_relu(normalize(images), scaled(64, width), "stem")
-        return _paper_top(head, _resnet18_stages(x, width), width)
+        return _paper_top(head, _resnet18_stages(x, width), width, style)
 
-    def imagenet_body(images: KerasTensor, width: float) -> KerasTensor:
+    def imagenet_body(images: KerasTensor, width: float, style: BlockStyle) -> KerasTensor:
         if images.shape[-1] != 3:
             raise ValueError(f"The ImageNet stem takes 3 channels. Received: {images.shape[1:]}")
         x = normalize(images, imagenet.MEAN, imagenet.SPREAD)
@@ -66,7 +67,7 @@ def ResNet18(
             return last.tensor
         x0 = Pooling((2, 2), (2, 2), "same", 2).apply(early.tensor, f"{HEAD_PREFIX}x0_pool")
         taps = (Tap(last.tensor, 2), Tap(skip.tensor, 1), x0)
-        return transfer_head(head, taps, default_filters(last.tensor))
+        return transfer_head(head, taps, default_filters(last.tensor), style)
 
     return assemble(imagenet_body if stem == "imagenet" else cifar_body, name, **options)
 
@@ -74,8 +75,10 @@ def ResNet18(
 def ResNeXt29(head: str | None = None, **options: Unpack[ModelOptions]) -> keras.Model:
     """ResNeXt29 8x64d. `head` is `None`, `"conv"` or `"mcn"`."""
 
-    def body(images: KerasTensor, width: float) -> KerasTensor:
-        return _paper_top(head, _resnext29_stages(normalize(images), width), width, (256, 1792))
+    def body(images: KerasTensor, width: float, style: BlockStyle) -> KerasTensor:
+        return _paper_top(
+            head, _resnext29_stages(normalize(images), width), width, style, (256, 1792)
+        )
 
     return assemble(body, _name("resnext29", head), **options)
 
@@ -87,12 +90,16 @@ def _name(family: str, head: str | None) -> str:
 
 
 def _paper_top(
-    head: str | None, stages: list[Tap], width: float, filters: tuple[int, int] = (128, 256)
+    head: str | None,
+    stages: list[Tap],
+    width: float,
+    style: BlockStyle,
+    filters: tuple[int, int] = (128, 256),
 ) -> KerasTensor:
     if not head:
         return stages[-1].tensor
     taps = (stages[-1], stages[-2], stages[-3])
-    return paper_head(head, taps, scaled(filters[0], width), scaled(filters[1], width))
+    return paper_head(head, taps, scaled(filters[0], width), scaled(filters[1], width), style)
 
 
 def _vgg19_stages(x: KerasTensor, width: float) -> list[Tap]:

@@ -9,6 +9,7 @@ from keras import KerasTensor
 from mcn_keras.models.assemble import ModelOptions, assemble
 from mcn_keras.models.heads import HEAD_PREFIX, wired_block
 from mcn_keras.models.parts import Tap, conv_norm_relu, halve, normalize, scaled
+from mcn_keras.models.style import BlockStyle
 
 LAYERS_PER_STAGE = {
     6: (1, 1, 1, 1, 1),
@@ -25,16 +26,16 @@ def MCN(depth: int = 8, **options: Unpack[ModelOptions]) -> keras.Model:
     """Three stages of convolutions and two of MCN blocks, with `depth` weight layers in all."""
     layer_counts = _layer_counts(depth)
 
-    def body(images: KerasTensor, width: float) -> KerasTensor:
+    def body(images: KerasTensor, width: float, style: BlockStyle) -> KerasTensor:
         x = skip = x0 = Tap(_first_stages(images, layer_counts, width), 8)
         filters = {
             "linear_filters": scaled(LINEAR_FILTERS, width),
             "max_filters": scaled(MAX_FILTERS, width),
         }
         for stage in (4, 5):
-            for number in range(1, layer_counts[stage - 1] + 1):
+            for number in range(1, (style.blocks or layer_counts[stage - 1]) + 1):
                 name = f"{HEAD_PREFIX}stage{stage}_mcn{number}"
-                skip, x = x, wired_block(x, skip, x0, name, 1, **filters)
+                skip, x = x, wired_block((x, skip, x0), name, style, **filters)
             x = Tap(halve(x.tensor, f"{HEAD_PREFIX}stage{stage}_pool"), 2 * x.stride)
         return x.tensor
 
@@ -45,7 +46,7 @@ def Baseline(depth: int = 8, **options: Unpack[ModelOptions]) -> keras.Model:
     """`MCN(depth)` with convolutions for its blocks, wide enough to have as many parameters."""
     layer_counts = _layer_counts(depth)
 
-    def body(images: KerasTensor, width: float) -> KerasTensor:
+    def body(images: KerasTensor, width: float, style: BlockStyle) -> KerasTensor:
         x = _first_stages(images, layer_counts, width)
         filters = _matching_filters(x.shape[-1], sum(layer_counts[3:]), width)
         for stage in (4, 5):

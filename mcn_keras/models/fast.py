@@ -11,59 +11,74 @@ import keras
 import numpy as np
 from keras import KerasTensor, layers
 
-from mcn_keras.layers import MCNBlock
+from mcn_keras.layers import BatchNorm, FastConv2D, MCNBlock
 from mcn_keras.models.assemble import ModelOptions, assemble
 from mcn_keras.models.heads import HEAD_PREFIX
 from mcn_keras.models.parts import (
-    conv,
-    conv_norm_relu,
     he_initializer,
-    norm_relu,
     normalize,
     scaled,
 )
+from mcn_keras.models.style import BlockStyle
 
+STAGES = ("stage1", "stage2", f"{HEAD_PREFIX}stage3")
+# Pooling keeps one output in four, so on the large maps a small kernel is the better buy.
+POOLED_KERNELS = (2, 2, 3)
 SMALLEST_TRIMMED_SIDE = 32
 # Small logits at the start, and small steps for the classifier, gain half a point in short runs.
 FEATURE_SCALE = 1 / 8
 
 
 def MCNSmall(**options: Unpack[ModelOptions]) -> keras.Model:
-    """Stages of 32, 128 and 128 channels."""
-    return assemble(partial(_body, (32, 128, 128)), "mcn_small", **options)
+    """Stages of 32, 96 and 192 channels."""
+    return assemble(partial(_body, (32, 96, 192), "relu"), "mcn_small", **options)
 
 
 def MCNFast(**options: Unpack[ModelOptions]) -> keras.Model:
-    """Stages of 64, 256 and 256 channels."""
-    return assemble(partial(_body, (64, 256, 256)), "mcn_fast", **options)
+    """Stages of 64, 192 and 256 channels."""
+    return assemble(partial(_body, (64, 192, 256), "silu"), "mcn_fast", **options)
 
 
-def _body(stage_filters: tuple[int, ...], x: KerasTensor, width: float) -> KerasTensor:
+def _body(
+    stage_filters: tuple[int, ...], activation: str, x: KerasTensor, width: float, style: BlockStyle
+) -> KerasTensor:
     # Trimming the edges, 32 to 31, 15, 7 and 3, saves work. Small images need them.
     trim = min(side or 0 for side in x.shape[1:3]) >= SMALLEST_TRIMMED_SIDE
     padding = "valid" if trim else "same"
     x = _whiten(normalize(x), padding)
-    for name, filters in zip(
-        ("stage1", "stage2", f"{HEAD_PREFIX}stage3"), stage_filters, strict=True
-    ):
+    earlier: list[KerasTensor] = []
+    for name, size, filters in zip(STAGES, POOLED_KERNELS, stage_filters, strict=True):
         filters = max(scaled(filters, width), 4)
-        x = conv(x, filters, f"{name}_conv1")
-        x = norm_relu(
-            layers.MaxPooling2D(2, padding=padding, name=f"{name}_pool")(x), f"{name}_conv1"
-        )
-        if name == "stage1":
-            x = conv_norm_relu(x, filters, f"{name}_conv2")
-            continue
-        x = MCNBlock(
-            linear_filters=filters - filters // 4,
-            max_filters=filters // 4,
-            skip_kernel_size=1,
-            x0_kernel_size=1,
-            activation="relu",
+        # The inputs of this stage and the one before, at this stage's size. Unread, they vanish.
+        earlier = [_pool(tap, padding, f"{name}_tap{i}") for i, tap in enumerate([x, *earlier[:1]])]
+        x = FastConv2D(
+            filters,
+            size,
+            padding=padding if size == 2 else "same",
+            use_bias=False,
             kernel_initializer=he_initializer(),
-            name=f"{name}_mcn",
+            name=f"{name}_conv",
         )(x)
+        x = BatchNorm(name=f"{name}_bn")(_pool(x, padding, f"{name}_pool"))
+        x = layers.Activation(activation, name=f"{name}_{activation}")(x)
+        if name == STAGES[0]:
+            continue
+        usual = {
+            "linear_filters": filters - filters // 4,
+            "max_filters": filters // 4,
+            "skip_kernel_size": 1,
+            "x0_kernel_size": 1,
+            "activation": activation,
+        }
+        for number in range(1, (style.blocks or 1) + 1):
+            options = style.options(usual) | {"name": f"{name}_mcn{number}"}
+            block = MCNBlock(**options, kernel_initializer=he_initializer())
+            x = block(list(style.inputs(x, earlier[0], earlier[1], usual=1)))
     return layers.Rescaling(FEATURE_SCALE, name=f"{HEAD_PREFIX}scale")(x)
+
+
+def _pool(x: KerasTensor, padding: str, name: str) -> KerasTensor:
+    return layers.MaxPooling2D(2, padding=padding, name=name)(x)
 
 
 def _whiten(images: KerasTensor, padding: str) -> KerasTensor:

@@ -12,6 +12,7 @@ from keras import KerasTensor, layers
 from mcn_keras.layers import BatchNorm, MCNBlock, NamedClasses
 from mcn_keras.layers.geometry import positive_int
 from mcn_keras.models.parts import Tap, conv, conv_norm_relu, he_initializer, norm_relu
+from mcn_keras.models.style import USUAL, BlockStyle
 
 HEAD_PREFIX = "head_"
 POOL, LOGITS, PREDICTIONS = (HEAD_PREFIX + name for name in ("pool", "logits", "predictions"))
@@ -29,8 +30,11 @@ def in_head(layer: Any) -> bool:
     return bool(layer.name.startswith(HEAD_PREFIX))
 
 
-def wired_block(x: Tap, skip: Tap, x0: Tap, name: str, strides: int = 1, **options: Any) -> Tap:
+def wired_block(
+    taps: Sequence[Tap], name: str, style: BlockStyle, strides: int = 1, **options: Any
+) -> Tap:
     """An MCN block whose strides come from its taps, so that image sizes may be unknown."""
+    x, skip, x0 = style.inputs(*taps)
     stride = x.stride * strides
     block = MCNBlock(
         strides=strides,
@@ -38,30 +42,39 @@ def wired_block(x: Tap, skip: Tap, x0: Tap, name: str, strides: int = 1, **optio
         x0_strides=stride // x0.stride,
         kernel_initializer=he_initializer(),
         name=name,
-        **options,
+        **style.options(options),
     )
     return Tap(block([x.tensor, skip.tensor, x0.tensor]), stride)
 
 
-def _blocks(taps: Taps, forms: Sequence[dict[str, Any]], prefix: str) -> KerasTensor:
+def _blocks(
+    taps: Taps, forms: Sequence[dict[str, Any]], prefix: str, style: BlockStyle
+) -> KerasTensor:
     """A block for each form. Each takes the previous block's input as its `skip`."""
     x, skip, x0 = taps
     for number, form in enumerate(forms, start=1):
-        skip, x = x, wired_block(x, skip, x0, f"{prefix}mcn{number}", **form)
+        skip, x = x, wired_block((x, skip, x0), f"{prefix}mcn{number}", style, **form)
     return x.tensor
 
 
-def paper_head(head: str, taps: Taps, linear_filters: int, max_filters: int) -> KerasTensor:
+def paper_head(
+    head: str, taps: Taps, linear_filters: int, max_filters: int, style: BlockStyle
+) -> KerasTensor:
     """The authors' two layers, `"mcn"` or `"conv"`, of which the second strides."""
     if head == "mcn":
         filters = {"linear_filters": linear_filters, "max_filters": max_filters}
-        return _blocks(taps, [filters, filters | {"strides": 2}], HEAD_PREFIX)
+        return _blocks(
+            taps,
+            [filters] * ((style.blocks or 2) - 1) + [filters | {"strides": 2}],
+            HEAD_PREFIX,
+            style,
+        )
     x = conv_norm_relu(taps[0].tensor, linear_filters + max_filters, f"{HEAD_PREFIX}conv1")
     return conv_norm_relu(x, linear_filters + max_filters, f"{HEAD_PREFIX}conv2", strides=2)
 
 
 def transfer_head(
-    head: str, taps: Taps, filters: int, blocks: int = 2, prefix: str = HEAD_PREFIX
+    head: str, taps: Taps, filters: int, style: BlockStyle = USUAL, prefix: str = HEAD_PREFIX
 ) -> KerasTensor:
     """Our head for a trained backbone, whose `skip` and `x0` are at most twice the size of `x`.
 
@@ -80,7 +93,7 @@ def transfer_head(
         shared = {"linear_filters": linear, "max_filters": lower, "x0_kernel_size": 3}
         first = shared | LIVELY_GAMMA | {"kernel_size": 1, "skip_kernel_size": 3}
         later = shared | LIVELY_GAMMA | {"kernel_size": 3, "skip_kernel_size": 1}
-        return _blocks((x, skip, x0), [first] + [later] * (blocks - 1), prefix)
+        return _blocks((x, skip, x0), [first] + [later] * ((style.blocks or 2) - 1), prefix, style)
 
     deep, middle, early = (tap.tensor.shape[-1] for tap in (x, skip, x0))
     budget = deep * (filters + lower) + 9 * (middle + 2 * early) * lower + 9 * filters**2

@@ -1,8 +1,9 @@
-"""Pictures for reports, as `data:` addresses. Matplotlib is imported only to draw."""
+"""Pictures for reports, as `data:` addresses or files. Matplotlib is imported only to draw."""
 
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ COLOURS = {"training": "#2563eb", "validation": "#ea580c"}
 LARGEST_THUMBNAIL = 192
 
 
-def new_figure(columns: int, size: tuple[float, float] = (9, 3.2)) -> tuple[Any, Any]:
+def new_figure(
+    columns: int, size: tuple[float, float] = (9, 3.2), rows: int = 1
+) -> tuple[Any, Any]:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
     figure = Figure(figsize=size, layout="constrained")
-    panels = figure.subplots(1, columns, squeeze=False)[0]
+    panels = figure.subplots(rows, columns, squeeze=False).ravel()
     for panel in panels:
         panel.spines[["top", "right"]].set_visible(False)
         panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -53,6 +56,42 @@ def growth(steps: Sequence[Mapping[str, Any]]) -> str:
         panel.set(xlabel="blocks added", title=title)
     panels[0].legend(frameon=False)
     return _svg(figure)
+
+
+def save_trials(
+    path: Path, trials: Sequence[Mapping[str, Any]], names: Sequence[str], best: int
+) -> None:
+    """Accuracy in the order of the search, and against each setting. The first trial is untuned."""
+    keys, (untuned, *tuned) = ["trial", *names], trials
+    columns = min(len(keys), 4)
+    rows = -(-len(keys) // columns)
+    figure, panels = new_figure(columns, (3 * columns, 2.8 * rows), rows)
+    accuracies = [100 * trial["val_accuracy"] for trial in tuned]
+    # Hyperband's short trials are drawn smaller.
+    sizes = [8 + 24 * trial["epochs"] / untuned["epochs"] for trial in tuned]
+    for panel, key in zip(panels, keys, strict=False):
+        values = [trial[key] for trial in tuned]
+        panel.axhline(100 * untuned["val_accuracy"], color="grey", linestyle="--", label="untuned")
+        panel.scatter(values, accuracies, sizes, COLOURS["training"], label="trial")
+        if best:
+            style = {"color": COLOURS["validation"], "markersize": 13, "label": "best"}
+            panel.plot(values[best - 1], accuracies[best - 1], "*", **style)
+        if key in ("learning_rate", "weight_decay", "gamma_scale"):
+            panel.set_xscale("log")
+            panel.tick_params(which="minor", labelbottom=False)
+            panel.set_xticks(
+                ticks := np.geomspace(min(values), max(values), 3), [f"{x:.2g}" for x in ticks]
+            )
+        elif key != "trial":
+            panel.set_xticks(sorted(set(values)))
+        panel.set(xlabel=key)
+    for panel in panels[len(keys) :]:
+        panel.remove()
+    figure.supylabel("validation accuracy, %", fontsize="medium")
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
+    )
+    figure.savefig(path, dpi=110)
 
 
 def confusion_picture(labels: np.ndarray, predicted: np.ndarray, classes: int) -> str:

@@ -87,16 +87,20 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
-def changing_variables(model: keras.Model) -> dict[str, keras.Variable]:
-    """What training changes, by name: weights, statistics, random states and the optimizer's."""
-    found = {}
+def changing_variables(model: keras.Model, whole: keras.Model) -> dict[str, keras.Variable]:
+    """What training changes: weights, statistics, random states and the optimizer's variables.
+
+    `model` is `whole`, a part of it or a copy. The keys are places in `whole`, since Keras numbers
+    the layers of a model that is built again differently.
+    """
+    found, places = {}, {layer.name: place for place, layer in enumerate(all_layers(whole))}
     for layer in all_layers(model):
         frozen = set() if layer.trainable else set(map(id, layer.weights))
         for number, variable in enumerate(layer.variables):
             if id(variable) not in frozen:
-                found[f"{layer.name}/{number}"] = variable
+                found[f"layer{places[layer.name]}/{number}"] = variable
     optimizer = getattr(model, "optimizer", None)
-    return found | {f"/optimizer/{i}": v for i, v in enumerate(getattr(optimizer, "variables", []))}
+    return found | {f"optimizer/{i}": v for i, v in enumerate(getattr(optimizer, "variables", []))}
 
 
 def values_of(variables: dict[str, Any]) -> Arrays:
@@ -105,5 +109,8 @@ def values_of(variables: dict[str, Any]) -> Arrays:
 
 def assign(variables: dict[str, Any], values: Arrays) -> None:
     """Sets the variables that have a value. Cached features leave a backbone's dropout without."""
-    for name in (name for name in variables if name in values):
-        variables[name].assign(values[name])
+    for name, variable in variables.items():
+        if name in values:
+            variable.assign(values[name])
+        elif variable.trainable and not name.startswith("optimizer"):
+            raise ValueError(f"The checkpoint holds nothing for {variable.path}.")

@@ -11,6 +11,7 @@ from keras import KerasTensor
 from mcn_keras.data.load import DataSpec
 from mcn_keras.models import heads
 from mcn_keras.models.append import Surgery
+from mcn_keras.models.counting import count_parameters
 from mcn_keras.models.files import ModelOrPath
 from mcn_keras.models.graph import float32_policy
 from mcn_keras.models.transfer import means_imagenet
@@ -20,7 +21,6 @@ from mcn_keras.training.fitting import fit
 from mcn_keras.training.preparing import Request, prepare_own, prepare_registered
 from mcn_keras.training.progress import Narrator
 from mcn_keras.training.recipes import make_plan
-from mcn_keras.training.results import count_parameters
 
 # MCN goes first, since it needs every tap that the others do.
 TITLES = {

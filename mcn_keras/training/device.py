@@ -1,15 +1,10 @@
 """The precision and compilation that are fastest on this machine."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import keras
-
-from mcn_keras.models.graph import all_layers
-from mcn_keras.models.heads import LOGITS, PREDICTIONS
 
 
 @dataclass(frozen=True)
@@ -33,33 +28,6 @@ def detect_device() -> Device:
     else:
         precision = "mixed_float16" if capability >= 7 else "float32"
     return Device(kind, name, precision, jit_compile=backend != "torch")
-
-
-@contextmanager
-def computing_in(precision: str, model: keras.Model) -> Iterator[None]:
-    """Changes the policy of all but the classifier, and restores it. The weights stay float32."""
-    previous = {
-        layer: layer.dtype_policy
-        for layer in all_layers(model)
-        if layer.name not in (LOGITS, PREDICTIONS)
-        and layer.variable_dtype == "float32"
-        and not isinstance(layer, keras.layers.InputLayer)
-        and not _is_preprocessing(layer)
-    }
-    for layer in previous:
-        layer.dtype_policy = precision
-    try:
-        yield
-    finally:
-        for layer, policy in previous.items():
-            layer.dtype_policy = policy
-
-
-def _is_preprocessing(layer: keras.layers.Layer) -> bool:
-    """TensorFlow's image transforms have no bfloat16 kernels."""
-    return ".preprocessing." in type(layer).__module__ and not isinstance(
-        layer, keras.layers.Rescaling
-    )
 
 
 def _cpu() -> tuple[str, str, float]:

@@ -18,7 +18,7 @@ from mcn_keras.deploy.folding import simplify
 from mcn_keras.inference import inference_batch_size
 from mcn_keras.models import heads
 from mcn_keras.models.graph import Call, Graph, tensors_in, trace
-from mcn_keras.training.device import computing_in
+from mcn_keras.models.precision import computing_in
 from mcn_keras.training.progress import Narrator
 from mcn_keras.training.recipes import Plan
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from mcn_keras.data import Dataset
 from mcn_keras.data.batches import drawn_images
+from mcn_keras.models.precision import computing_in
 from mcn_keras.training import tally
 from mcn_keras.training.checkpoints import Checkpoint, History, Progress, assign, changing_variables
-from mcn_keras.training.device import computing_in
 from mcn_keras.training.features import FeatureCache, cut_at_frozen
 from mcn_keras.training.journal import Journal
 from mcn_keras.training.recipes import Plan
@@ -20,6 +20,8 @@ from mcn_keras.training.stepping import Stepper
 
 # How often several processes agree on whether to stop, and may write a checkpoint.
 STEPS_BETWEEN_MEETINGS = 100
+# The confidence in an image that no batch has held yet: hard, but not suspect.
+UNSEEN = 0.25
 
 
 def fit(
@@ -60,7 +62,7 @@ def fit(
                 journal.say(f"Resuming at {place}.")
             _Loop(stepper, progress, listeners, journal, first_epoch, validate_once).run()
             checkpoint = Checkpoint(progress, stepper.snapshot(), 0)
-    assign(changing_variables(model), checkpoint.variables)
+    assign(changing_variables(model, model), checkpoint.variables)
     return checkpoint.progress.history
 
 
@@ -73,16 +75,18 @@ def make_stepper(
     if cache and halves and cache.fill(halves, plan):
         readers = (cache.training_inputs, cache.validation_inputs)
         training, validation = (partial(read, halves.tap_names) for read in readers)
-        return Stepper(halves.head, dataset, plan, training, validation)
+        return Stepper(halves.head, model, dataset, plan, training, validation)
     padding = "constant" if plan.recipe == "paper" else "reflect"
     images = partial(
         drawn_images, dataset.train, shift=plan.shift, cutout=plan.cutout, padding=padding
     )
-    return Stepper(to_logits, dataset, plan, images, dataset.validation.images)
+    return Stepper(to_logits, model, dataset, plan, images, dataset.validation.images)
 
 
 def start_of(stepper: Stepper) -> Progress:
-    return Progress(stepper.sampler.first_epoch(), np.zeros(stepper.sampler.count, "float32"))
+    return Progress(
+        stepper.sampler.first_epoch(), np.full(stepper.sampler.count, UNSEEN, "float32")
+    )
 
 
 class _Loop:
@@ -128,7 +132,9 @@ class _Loop:
         self._check_finite(logs)
         for key, value in logs.items():
             progress.history.setdefault(key, []).append(value)
-        progress.epoch = stepper.sampler.epoch_after(progress.epoch, progress.confidence)
+        progress.epoch = stepper.sampler.epoch_after(
+            progress.epoch, progress.confidence, stepper.dataset.train.labels
+        )
         progress.step, progress.sums = 0, np.zeros(3)
         return logs
 

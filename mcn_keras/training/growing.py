@@ -9,10 +9,12 @@ import keras
 from mcn_keras.data import Dataset
 from mcn_keras.data.load import DataSpec
 from mcn_keras.inference import in_model_order, score
-from mcn_keras.models.append import MOST_BLOCKS, grow
+from mcn_keras.models.append import grow
+from mcn_keras.models.counting import count_parameters
 from mcn_keras.models.files import ModelOrPath
 from mcn_keras.models.graph import float32_policy
 from mcn_keras.models.outputs import names_for
+from mcn_keras.models.style import MOST_BLOCKS
 from mcn_keras.training import own_model, run_folder
 from mcn_keras.training.calibration import calibrate
 from mcn_keras.training.checkpoints import History
@@ -22,7 +24,7 @@ from mcn_keras.training.fitting import fit
 from mcn_keras.training.preparing import Request, prepare_own
 from mcn_keras.training.progress import Narrator, ProgressBar
 from mcn_keras.training.recipes import make_plan
-from mcn_keras.training.results import Run, count_parameters, finish
+from mcn_keras.training.results import Run, finish
 
 EPOCHS_A_BLOCK = 3
 # A block that lowers the validation loss by less than this share is kept, but is the last.

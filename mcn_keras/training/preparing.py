@@ -43,6 +43,7 @@ class Request:
     settings: Settings
     source: Source
     own_model: keras.Model | None
+    dataset: Dataset | None = None
 
     @classmethod
     def read(
@@ -71,6 +72,8 @@ class Request:
         return cls(settings, open_source(data if isinstance(data, Mapping) else settings.data), own)
 
     def load_data(self, shape: ImageShape, say: Narrator) -> Dataset:
+        if self.dataset:
+            return self.dataset
         if side := self.settings.image_size:
             shape = (side, side, shape[2])
         dataset = load_dataset(
@@ -104,17 +107,19 @@ def prepare(request: Request, say: Narrator) -> Setup:
         return prepare_registered(_choose_for_photos(request, say), say)
     setup = prepare_own(request, say)
     settings, names = setup.settings, setup.dataset.class_names
-    freeze = settings.freeze_backbone is not False
+    freeze, style = settings.freeze_backbone is not False, settings.style()
     keras.utils.set_random_seed(settings.seed)
     with float32_policy():
         if own_model.has_same_classes(setup.network, names):
             say("Its classifier is kept, and an MCN head learns to correct it.")
-            network = append_mcn(own_model.with_named_classes(setup.network, names), freeze=freeze)
+            network = append_mcn(
+                own_model.with_named_classes(setup.network, names), freeze=freeze, style=style
+            )
             # Smoothing would make the head spend itself on flattening the model's answers.
             settings = replace(settings, label_smoothing=settings.label_smoothing or 0.0)
         else:
             say(f"It gets an MCN head and a new classifier for {len(names)} classes.")
-            network = append_mcn(setup.network, freeze=freeze, class_names=names)
+            network = append_mcn(setup.network, freeze=freeze, class_names=names, style=style)
     return replace(setup, settings=replace(settings, freeze_backbone=freeze), network=network)
 
 
@@ -156,7 +161,7 @@ def prepare_registered(request: Request, say: Narrator) -> Setup:
         shape = _filled(trained.input_shape, request.source)
     width = _inherited_width(settings) if settings.width is None else settings.width
     family = find_entry(name).family
-    options: dict[str, Any] = {"width": width}
+    options: dict[str, Any] = {"width": width, "style": settings.style()}
     if trained and trained.has_imagenet_stem:
         if family != "resnet18":
             raise ValueError(f"{settings.weights} fits the resnet18 family only, not {name}.")

@@ -37,6 +37,7 @@ class Plan:
     seed: int
     precision: str
     jit_compile: bool
+    weight_decay: float = 0.0
     hard_share: float = 1.0
     strategy: str = "single"
     sync_batch_norm: bool = False
@@ -82,7 +83,12 @@ def _paper_choices(settings: Settings, dataset: Dataset, family: str) -> dict[st
     if family == "depth_study":
         # The paper names no optimizer here. Its rate suits Adam, which the authors' script lists.
         return shared | {"optimizer": "adam", "epochs": 250, "learning_rate": 1e-4}
-    return shared | {"optimizer": "sgd", "epochs": PAPER_EPOCHS, "learning_rate": 0.01}
+    return shared | {
+        "optimizer": "sgd",
+        "epochs": PAPER_EPOCHS,
+        "learning_rate": 0.01,
+        "weight_decay": PAPER_L2,
+    }
 
 
 def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str, Any]:
@@ -148,17 +154,22 @@ def make_optimizer(plan: Plan, steps: int) -> keras.optimizers.Optimizer:
 def _unscaled_optimizer(plan: Plan, steps: int) -> keras.optimizers.Optimizer:
     schedules = keras.optimizers.schedules
     if plan.optimizer == "adam":
-        return keras.optimizers.Adam(plan.learning_rate, epsilon=1e-8)
+        return keras.optimizers.Adam(
+            plan.learning_rate, epsilon=1e-8, weight_decay=plan.weight_decay or None
+        )
     if plan.optimizer == "sgd":
         # The authors' ten drops, at the same shares of a shorter or longer run.
         drops = np.linspace(20, 280, 10).astype(int) * steps / PAPER_EPOCHS
         rates = [plan.learning_rate * 0.7**drop for drop in range(11)]
         boundaries = [math.ceil(step) - 1 for step in drops]
-        return NesterovSGD(schedules.PiecewiseConstantDecay(boundaries, rates), l2=PAPER_L2)
+        return NesterovSGD(
+            schedules.PiecewiseConstantDecay(boundaries, rates), l2=plan.weight_decay
+        )
     schedule = schedules.PolynomialDecay(plan.learning_rate, steps, 0.0)
     return Muon(
         schedule,
         # Adam's steps do not shrink as gradients get noisier, so small batches need smaller ones.
         adam_ratio=0.2 * min(plan.batch_size / 256, 1),
         matmul_dtype="bfloat16" if "bfloat16" in plan.precision else "float32",
+        weight_decay=plan.weight_decay or None,
     )

@@ -1,6 +1,5 @@
 """Ending a run: scoring, saving, the report and the export."""
 
-import math
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ import keras
 
 from mcn_keras.deploy.exporting import export, has_tensorflow
 from mcn_keras.inference import score
+from mcn_keras.models.counting import count_parameters
 from mcn_keras.models.files import save_model
 from mcn_keras.report import write_report
 from mcn_keras.training import run_folder
@@ -28,11 +28,6 @@ class Run:
     settings: Settings
     metrics: dict[str, Any]
     history: History
-
-
-def count_parameters(weights: list[keras.Variable]) -> int:
-    """As PyTorch and the paper count them: without running statistics."""
-    return sum(math.prod(w.shape) for w in weights if not w.name.startswith("moving_"))
 
 
 def finish(

@@ -83,7 +83,10 @@ def check_available(out: PathOrNone) -> None:
         raise FileExistsError(f"{folder} is a file. A run needs a folder.")
     if is_finished(folder):
         raise FileExistsError(f"{folder} already holds a finished run. Choose another folder.")
-    if not stored_config(folder) and any(not x.name.startswith(".") for x in folder.iterdir()):
+    stored = stored_config(folder)
+    if stored and stored[RECORD].get("command") == "tune":
+        raise FileExistsError(f"{folder} holds a search. Choose another folder for the run.")
+    if not stored and any(not x.name.startswith(".") for x in folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty. Choose a new or empty folder for the run.")
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mcn_keras.models.input_scale import SCALES
+from mcn_keras.models.style import BlockStyle
 from mcn_keras.suggest import did_you_mean
 
 CHOICES = {
@@ -26,6 +27,7 @@ RANGES = {
     "image_size": (4, 2048),
     "batch_size": (2, 65_536),
     "learning_rate": (0, math.inf),
+    "weight_decay": (0, 1),
     "label_smoothing": (0, 0.9),
     "shift": (0, 512),
     "cutout": (0, 2048),
@@ -51,6 +53,8 @@ class Settings:
         fine_tune_epochs: Further epochs with the frozen backbone unfrozen.
         input_scale: The pixels that your own model takes. Default: found from the model.
         width: A factor on the model's channels.
+        blocks, max_share, taps, kernel_size, gamma_scale: See `BlockStyle`.
+        weight_decay: Decoupled, except that the paper's SGD takes it as its L2 term.
         shift: The most pixels by which a training image is moved.
         cutout: The side of a square that is greyed over in each training image.
         flip: Whether training images are mirrored. Default: only colour images.
@@ -74,8 +78,14 @@ class Settings:
     fine_tune_epochs: int = 0
     input_scale: str | None = None
     width: float | None = None
+    blocks: int | None = None
+    max_share: float | None = None
+    taps: int | None = None
+    kernel_size: int | None = None
+    gamma_scale: float | None = None
     batch_size: int | None = None
     learning_rate: float | None = None
+    weight_decay: float | None = None
     label_smoothing: float | None = None
     shift: int | None = None
     cutout: int | None = None
@@ -98,7 +108,12 @@ class Settings:
                 raise ValueError(f"There is no setting {typed_key!r}.{did_you_mean(key, kinds)}")
             if value is not None:
                 parsed[key] = _checked(key, _converted(key, value, kinds[key]))
-        return cls(**parsed)
+        settings = cls(**parsed)
+        settings.style()  # Checks those fields.
+        return settings
+
+    def style(self) -> BlockStyle:
+        return BlockStyle(**{field.name: getattr(self, field.name) for field in fields(BlockStyle)})
 
     def given(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}

@@ -25,11 +25,12 @@ from mcn_keras.training.strategies import open_strategy
 
 
 class Stepper:
-    """Trains `to_logits`: itself on one device, and otherwise a copy that lives on all of them."""
+    """Trains `to_logits`, a part of `whole`: itself on one device, or else a copy on all."""
 
     def __init__(
         self,
         to_logits: keras.Model,
+        whole: keras.Model,
         dataset: Dataset,
         plan: Plan,
         training_inputs: Callable[[Draw], Any],
@@ -51,14 +52,16 @@ class Stepper:
                 jit_compile=plan.jit_compile,
             )
             optimizer.build(self.model.trainable_variables)
-        self.restore(values_of(changing_variables(to_logits)))
+        self.variables = changing_variables(self.model, whole)
+        if not alone:
+            self.restore(values_of(changing_variables(to_logits, whole)))
 
     def restore(self, values: Arrays) -> None:
         with self.strategy.scope():
-            assign(changing_variables(self.model), values)
+            assign(self.variables, values)
 
     def snapshot(self) -> Arrays:
-        return values_of(changing_variables(self.model))
+        return values_of(self.variables)
 
     def advance(
         self,

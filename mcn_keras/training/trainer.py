@@ -9,6 +9,7 @@ import keras
 from mcn_keras.data.load import DataSpec
 from mcn_keras.inference import score
 from mcn_keras.models import input_scale
+from mcn_keras.models.counting import count_parameters
 from mcn_keras.models.files import ModelOrPath
 from mcn_keras.models.heads import in_head
 from mcn_keras.training import run_folder
@@ -21,7 +22,7 @@ from mcn_keras.training.journal import Journal
 from mcn_keras.training.preparing import Request, Setup, prepare
 from mcn_keras.training.progress import Narrator, ProgressBar
 from mcn_keras.training.recipes import Plan, fine_tuning_plan, make_plan
-from mcn_keras.training.results import Run, count_parameters, finish
+from mcn_keras.training.results import Run, finish
 from mcn_keras.training.strategies import open_strategy
 
 CONSTANT_LAYERS = (input_scale.LAYER, "two_logits", "whiten")

@@ -1,0 +1,36 @@
+"""Running a model at another precision for a while."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import keras
+
+from mcn_keras.models.graph import all_layers
+from mcn_keras.models.heads import LOGITS, PREDICTIONS
+
+
+@contextmanager
+def computing_in(precision: str, model: keras.Model) -> Iterator[None]:
+    """Changes the policy of all but the classifier, and restores it. The weights stay float32."""
+    previous = {
+        layer: layer.dtype_policy
+        for layer in all_layers(model)
+        if layer.name not in (LOGITS, PREDICTIONS)
+        and layer.variable_dtype == "float32"
+        and not isinstance(layer, keras.layers.InputLayer)
+        and not _is_preprocessing(layer)
+    }
+    for layer in previous:
+        layer.dtype_policy = precision
+    try:
+        yield
+    finally:
+        for layer, policy in previous.items():
+            layer.dtype_policy = policy
+
+
+def _is_preprocessing(layer: keras.layers.Layer) -> bool:
+    """TensorFlow's image transforms have no bfloat16 kernels."""
+    return ".preprocessing." in type(layer).__module__ and not isinstance(
+        layer, keras.layers.Rescaling
+    )

@@ -1,0 +1,59 @@
+"""Changes to how a model's MCN blocks are laid out, the same for every family."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from mcn_keras.layers.geometry import positive_int
+
+MOST_BLOCKS = 64
+Source = TypeVar("Source")
+
+
+@dataclass(frozen=True)
+class BlockStyle:
+    """`None` keeps the model's own choice.
+
+    Attributes:
+        blocks: The blocks in the head, or in each stage that has any.
+        max_share: The share of a block's channels that its maximum gives; `L` gives the rest.
+        taps: The maps that a block reads: 1 for `x` alone, 2 to add `skip`, 3 to add `x0`.
+        kernel_size: The kernel of `L` and `W`.
+        gamma_scale: Where `alpha` and `beta` start. 0 leaves out the `exp` branch.
+    """
+
+    blocks: int | None = None
+    max_share: float | None = None
+    taps: int | None = None
+    kernel_size: int | None = None
+    gamma_scale: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, most in (("blocks", MOST_BLOCKS), ("taps", 3), ("kernel_size", 15)):
+            if (value := getattr(self, name)) is not None and positive_int(name, value) > most:
+                raise ValueError(f"`{name}` must be at most {most}. Received: {name}={value}")
+        if self.max_share is not None and not 0 < self.max_share < 1:
+            raise ValueError(f"`max_share` must be between 0 and 1. Received: {self.max_share}")
+        if self.gamma_scale is not None and not 0 <= self.gamma_scale <= 10:
+            raise ValueError(f"`gamma_scale` must be from 0 to 10. Received: {self.gamma_scale}")
+
+    def inputs(self, x: Source, skip: Source, x0: Source, usual: int = 3) -> tuple[Source, ...]:
+        taps = self.taps or usual
+        return x, (x, skip, skip)[taps - 1], (x, skip, x0)[taps - 1]
+
+    def options(self, usual: dict[str, Any]) -> dict[str, Any]:
+        """`MCNBlock`'s arguments, given the model's own."""
+        changes: dict[str, Any] = {}
+        if self.max_share:
+            filters = usual["linear_filters"] + usual["max_filters"]
+            lower = min(max(round(filters * self.max_share), 1), filters - 1)
+            changes |= {"linear_filters": filters - lower, "max_filters": lower}
+        if self.kernel_size:
+            changes["kernel_size"] = self.kernel_size
+        if self.gamma_scale == 0:
+            changes["gamma"] = None
+        elif self.gamma_scale:
+            changes |= dict.fromkeys(("alpha_initializer", "beta_initializer"), self.gamma_scale)
+        return usual | changes
+
+
+USUAL = BlockStyle()

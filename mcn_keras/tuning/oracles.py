@@ -1,0 +1,82 @@
+"""keras-tuner's three searches, around any function that scores a set of values."""
+
+import contextlib
+import gc
+import io
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras_tuner
+
+from mcn_keras.suggest import did_you_mean
+
+TUNERS = ("random", "hyperband", "bayesian")
+Values = dict[str, Any]
+Figures = dict[str, float]
+
+
+def is_worker() -> bool:
+    """Whether another process is keras-tuner's chief, and keeps the search's books."""
+    has_chief = "KERASTUNER_ORACLE_IP" in os.environ
+    missing = [f"KERASTUNER_{key}" for key in ("ORACLE_PORT", "TUNER_ID")]
+    if has_chief and (missing := [key for key in missing if key not in os.environ]):
+        raise ValueError(f"KERASTUNER_ORACLE_IP is set, so {' and '.join(missing)} must be too.")
+    return has_chief and "chief" not in os.environ["KERASTUNER_TUNER_ID"]
+
+
+def make_oracle(
+    tuner: str, space: Any, objective: keras_tuner.Objective, trials: int, epochs: int, seed: int
+) -> keras_tuner.Oracle:
+    """Hyperband sets its own number of trials, from `epochs`."""
+    if tuner not in TUNERS:
+        raise ValueError(
+            f"tuner must be one of {TUNERS}, not {tuner!r}.{did_you_mean(tuner, TUNERS)}"
+        )
+    # keras-tuner takes a seed of 0 for none.
+    shared = {"objective": objective, "hyperparameters": space, "seed": seed + 1}
+    oracles = keras_tuner.oracles
+    if tuner == "hyperband":
+        return oracles.HyperbandOracle(max_epochs=epochs, **shared)
+    if tuner == "random":
+        return oracles.RandomSearchOracle(max_trials=trials, **shared)
+    start = max(trials // 3, 2)
+    return oracles.BayesianOptimizationOracle(max_trials=trials, num_initial_points=start, **shared)
+
+
+def run_search(
+    oracle: keras_tuner.Oracle, folder: Path, score: Callable[[str, Values], Figures]
+) -> list[tuple[Values, Figures]]:
+    """Goes on with the search in `folder`. Returns its finished trials in order; a worker, none."""
+
+    class Tuner(keras_tuner.Tuner):
+        def run_trial(self, trial: Any, **_: Any) -> Figures:
+            try:
+                return score(trial.trial_id, trial.hyperparameters.values)
+            except Exception as error:
+                # keras-tuner would print a traceback and carry on.
+                raise keras_tuner.errors.FatalError from error
+            finally:
+                gc.collect()
+
+    oracle.verbose = 0
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            tuner = Tuner(oracle, directory=folder.parent, project_name=folder.name)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"The search in {folder} is damaged ({error}). Delete it.") from None
+    try:
+        tuner.search()
+    except keras_tuner.errors.FatalError as error:
+        raise error.__cause__ or error from None
+    trials = [] if is_worker() else [oracle.trials[name] for name in oracle.start_order]
+    return [
+        (
+            trial.hyperparameters.values,
+            {k: trial.metrics.get_last_value(k) for k in trial.metrics.metrics},
+        )
+        for trial in trials
+        if trial.status == "COMPLETED"
+    ]

@@ -1,0 +1,71 @@
+"""One process of a distributed test: `python replica_job.py JOB FOLDER DEVICES`."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+job, folder, devices = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
+if os.environ["KERAS_BACKEND"] == "jax":
+    sys.modules["tensorflow"] = None
+    os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={devices}"
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+else:
+    import tensorflow as tf
+
+    configurations = [tf.config.LogicalDeviceConfiguration()] * devices
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices()[0], configurations)
+
+import numpy as np  # noqa: E402
+from helpers import coloured  # noqa: E402
+
+import mcn_keras as mcn  # noqa: E402
+from mcn_keras.training import journal, results  # noqa: E402
+
+# Three batches and one image to train on, and an odd number to validate on.
+images, labels = coloured(each=12)
+DATA = {"x_train": images, "y_train": labels, "x_test": images[::3], "y_test": labels[::3]}
+OPTIONS = {
+    "width": 1 / 16,
+    "epochs": 3,
+    "batch_size": 8,
+    "validation_share": 0.3,
+    "hard_share": 0.7,
+    "recipe": "paper",
+    "learning_rate": 1e-3,
+    "precision": "float32",
+    "sync_batch_norm": True,
+}
+
+
+def train(name, **changes):
+    run = mcn.train("mcn_small", DATA, folder / name, **OPTIONS | changes)
+    weights = np.concatenate([weight.ravel() for weight in run.model.get_weights()])
+    np.save(folder / f"{name}-{rank}.npy", weights)
+    (folder / f"{name}-{rank}.json").write_text(json.dumps(run.history | run.metrics))
+
+
+def after_first_epoch(number):
+    """Has the second worker send itself a signal."""
+    log = journal.Journal.log
+
+    def log_and_signal(self, epoch, logs):
+        log(self, epoch, logs)
+        if rank == 1 and epoch == (number == signal.SIGKILL):
+            signal.raise_signal(number)
+
+    journal.Journal.log = log_and_signal
+
+
+results.has_tensorflow = lambda: False
+rank = mcn.training.open_strategy().rank
+if job == "local":
+    train("single", strategy="single")
+    train("mirrored")
+elif job == "whole":
+    train("whole")
+else:
+    if job != "resume":
+        after_first_epoch(signal.Signals[job])
+    train("cut")
