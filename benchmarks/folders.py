@@ -18,7 +18,6 @@ import numpy as np
 from PIL import Image
 from racing import race
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 SIDE, BATCH = 224, 64
 
 
@@ -39,15 +38,21 @@ def timed(open_folder):
     yield {"open_seconds": time.perf_counter() - start}
     while True:
         start = time.perf_counter()
-        yield sum(len(labels) for _, labels in epoch()) / (time.perf_counter() - start)
+        yield (sum(len(labels) for _, labels in epoch()) / (time.perf_counter() - start),)
 
 
 def ours(root):
     import mcn_keras as mcn
-    from mcn_keras.data.batches import training_batches
+    from mcn_keras.data.batches import Sampler, drawn_images
+
+    def epoch(split):
+        sampler = Sampler(len(split), BATCH, 0)
+        first = sampler.first_epoch()
+        for draw in (sampler.draw(first, step) for step in range(sampler.steps_in(0))):
+            yield drawn_images(split, draw), split.labels[draw.positions]
 
     yield
-    yield from timed(lambda: partial(training_batches, mcn.load_dataset(root).train, BATCH, 1, 0))
+    yield from timed(lambda: partial(epoch, mcn.load_dataset(root).train))
 
 
 def stock(root):
@@ -71,7 +76,7 @@ def main():
         for name, result in results.items():
             print(
                 f"{count:6} photos  {name:17}open {result.facts['open_seconds']:5.1f} s"
-                f"{result.rate:9.0f} images/s{result.peak_megabytes:6.0f} MB",
+                f"{result.rates[0]:9.0f} images/s{result.peak_megabytes:6.0f} MB",
                 flush=True,
             )
 

@@ -37,7 +37,7 @@ def in_new_process(function, *arguments):
 
 
 def _serve(contender, pipe):
-    """A contender is a generator: it yields after its imports, then facts, then each lap's rates."""
+    """A contender is a generator: it yields after its imports, then facts, then lap rates."""
     laps = contender()
     next(laps)
     after_imports = peak_megabytes()

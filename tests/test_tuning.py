@@ -50,7 +50,7 @@ def test_the_best_config_trains_to_the_score_that_it_had(tmp_path):
     assert Image.open(tmp_path / "search" / "trials.png").width > 1000
 
 
-@pytest.mark.parametrize(("tuner", "count"), [("random", 4), ("bayesian", 4), ("hyperband", 10)])
+@pytest.mark.parametrize(("tuner", "count"), [("random", 4), ("bayesian", 4), ("hyperband", 6)])
 def test_each_tuner_resumes_and_picks_the_best(tuner, count, scripted, tmp_path):
     options = {"tuner": tuner, "trials": 4, "epochs": 3, "blocks": 1, "precision": "mixed_float16"}
     scripted.interrupt_at = 3

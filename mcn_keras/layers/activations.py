@@ -1,6 +1,8 @@
 """The block's two nonlinearities."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import keras
 from keras import ops
@@ -20,6 +22,14 @@ def bounded_exp(exponent: Tensor) -> Tensor:
 def leaky_relu(x: Tensor, slope: float) -> Tensor:
     if keras.backend.backend() != "tensorflow":
         return ops.leaky_relu(x, slope)
+    y = _tensorflow_leaky_relu(x.dtype, slope)(x)
+    y.set_shape(x.shape)
+    return y
+
+
+# One function for all shapes: TensorFlow never frees a graph in which a custom gradient was traced.
+@functools.cache
+def _tensorflow_leaky_relu(dtype: Any, slope: float) -> Callable[[Tensor], Tensor]:
     import tensorflow as tf
 
     # TensorFlow's own gradient reads the input, which its graph optimizer then tries to fuse away;
@@ -29,4 +39,4 @@ def leaky_relu(x: Tensor, slope: float) -> Tensor:
         y = tf.nn.leaky_relu(x, slope)
         return y, lambda dy: tf.raw_ops.LeakyReluGrad(gradients=dy, features=y, alpha=slope)
 
-    return forward(x)
+    return tf.function(forward, [tf.TensorSpec(None, dtype)], autograph=False)

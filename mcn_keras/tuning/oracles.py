@@ -5,11 +5,13 @@ import gc
 import io
 import json
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras_tuner
+from sklearn.exceptions import ConvergenceWarning
 
 from mcn_keras.suggest import did_you_mean
 
@@ -68,7 +70,10 @@ def run_search(
     except json.JSONDecodeError as error:
         raise ValueError(f"The search in {folder} is damaged ({error}). Delete it.") from None
     try:
-        tuner.search()
+        with warnings.catch_warnings():
+            # The Bayesian search's model always warns while it has few trials to go on.
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            tuner.search()
     except keras_tuner.errors.FatalError as error:
         raise error.__cause__ or error from None
     trials = [] if is_worker() else [oracle.trials[name] for name in oracle.start_order]
