@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from helpers import pixels
 from hypothesis import given
 from hypothesis import strategies as st
@@ -61,6 +62,16 @@ def test_cutout_greys_one_square_of_each_image_and_not_the_stored_ones():
     assert len(np.unique(holes, axis=0)) > 15 and not stored.any()
 
 
+def test_jitter_scales_each_image_about_grey_and_moves_it():
+    stored = np.tile(np.array([100, 140], "uint8").reshape(1, 2, 1, 1), (500, 1, 1, 1))
+    sampler = Sampler(500, 500, 0)
+    draw = sampler.draw(sampler.first_epoch(), 0)
+    images = drawn_images(Split.whole(stored, np.zeros(500)), draw, jitter=0.25)
+    dark, light = images.reshape(500, 2).T.astype(float)
+    assert [(light - dark).min(), (light - dark).max()] == pytest.approx([30, 50], abs=1)
+    assert np.percentile((light + dark) / 2, [0, 100]) == pytest.approx([104, 136], abs=1)
+
+
 def test_batches_depend_on_the_seed_alone():
     def images(seed):
         split = Split.whole(pixels(50, 4, 4, 3), np.arange(50))
@@ -82,12 +93,12 @@ def test_later_epochs_show_the_least_sure_images_in_their_other_orientation():
     assert [sampler.steps_before(epoch) for epoch in range(4)] == [0, 10, 13, 16]
 
 
-def test_doubtful_labels_are_passed_over_but_an_unlearnt_class_is_not():
+def test_doubtful_labels_are_rationed_but_an_unlearnt_class_is_not():
     labels = np.repeat([0, 0, 0, 0, 0, 1], 20)
     confidence = np.repeat([0.001, 0.3, 0.9, 0.9, 0.9, 0.001], 20)
     sampler = Sampler(120, 10, 0, hard_share=0.35)
     shown = sampler.epoch_after(sampler.first_epoch(), confidence, labels).order
-    assert len({*shown} & {*range(20, 40), *range(100, 120)}) >= 38
+    assert np.bincount(shown // 20).tolist()[0] == 3 and (shown >= 100).sum() == 20
 
 
 @given(st.integers(1, 4), st.integers(0, 2))

@@ -10,11 +10,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from mcn_keras.data.dataset import Split
 
 Batch = tuple[np.ndarray, np.ndarray]
-GREY = 120
+GREY, SPREAD = 120, 64
 # Added to the confidences before they are ranked, so that easy images come back now and then.
 CONFIDENCE_NOISE = 0.1
-# Far below its class's median confidence, an image is often mislabelled. It then ranks as easy.
-DOUBTFUL_BELOW, EASY = 0.25, 0.8
+# Below this share of its class's median confidence, an image is often mislabelled. Such images may
+# fill only a small share of an epoch.
+DOUBTFUL_BELOW, MOST_DOUBTFUL = 0.25, 0.08
 
 
 class Epoch(NamedTuple):
@@ -32,6 +33,7 @@ class Draw(NamedTuple):
     offsets: np.ndarray
     mirrored: np.ndarray
     holes: np.ndarray
+    lights: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -66,33 +68,47 @@ class Sampler:
         number, mirrored = last.number + 1, last.mirrored.copy()
         mirrored[last.order] ^= self.flip
         random = np.random.default_rng([self.seed, number])
-        ease = _ease(confidence, labels) if self.hard_share < 1 else 0
-        ranking = np.argsort(random.normal(ease, CONFIDENCE_NOISE, self.count))
-        chosen = ranking[: self.steps_in(number) * self.batch_size]
-        return Epoch(number, random.permutation(chosen), mirrored)
+        size = self.steps_in(number) * self.batch_size
+        ease = random.normal(confidence if self.hard_share < 1 else 0, CONFIDENCE_NOISE, self.count)
+        if self.hard_share < 1:
+            doubtful = np.flatnonzero(
+                confidence < DOUBTFUL_BELOW * _class_medians(confidence, labels)
+            )
+            ease[random.permutation(doubtful)[int(MOST_DOUBTFUL * size) :]] += 2
+        return Epoch(number, random.permutation(np.argsort(ease)[:size]), mirrored)
 
     def draw(self, epoch: Epoch, step: int, rows: slice = slice(None)) -> Draw:
         """`rows` picks one replica's part of the batch."""
         size, random = self.batch_size, np.random.default_rng([self.seed, epoch.number, step + 1])
         positions = epoch.order[step * size : (step + 1) * size][rows]
         offsets = random.integers(0, 2 * self.shift + 1, (2, size))[:, rows]
-        return Draw(positions, offsets, epoch.mirrored[positions], random.random((size, 2))[rows])
+        holes, lights = random.random((2, size, 2))[:, rows]
+        return Draw(positions, offsets, epoch.mirrored[positions], holes, 2 * lights - 1)
 
 
-def _ease(confidence: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _class_medians(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """For each value, the median of its class."""
     counts = np.bincount(labels)
-    middles = (np.cumsum(counts) - counts + (counts - 1) // 2)[labels]
-    medians = confidence[np.lexsort((confidence, labels))][middles]
-    return np.maximum(
-        confidence, EASY * (1 - (confidence + 1e-9) / (DOUBTFUL_BELOW * medians + 1e-9))
-    )
+    middles = np.cumsum(counts) - counts + (counts - 1) // 2
+    return values[np.lexsort((values, labels))][middles[labels]]
 
 
 def drawn_images(
-    split: Split, draw: Draw, shift: int = 0, cutout: int = 0, padding: str = "reflect"
+    split: Split,
+    draw: Draw,
+    shift: int = 0,
+    cutout: int = 0,
+    jitter: float = 0.0,
+    padding: str = "reflect",
 ) -> np.ndarray:
-    """Each is moved by up to `shift`, perhaps mirrored, and greyed in a square of side `cutout`."""
+    """Each is moved by up to `shift`, perhaps mirrored, changed in contrast and brightness by up
+    to `jitter`, and greyed in a square of side `cutout`."""
     images = augment(split.images(draw.positions), draw.offsets, draw.mirrored, shift, padding)
+    if jitter:
+        contrast, brightness = (jitter * draw.lights.T).astype("float32")[..., None, None, None]
+        changed = images * (1 + contrast)
+        changed += SPREAD * brightness - GREY * contrast + 0.5
+        images = changed.clip(0, 255, out=changed).astype("uint8")
     if cutout:
         corners = (draw.holes * (np.array(images.shape[1:3]) - cutout + 1)).astype(int)
         squares = sliding_window_view(images, (cutout, cutout), axis=(1, 2), writeable=True)

@@ -42,10 +42,13 @@ def source_answers(model: keras.Model, inputs: np.ndarray, views: int = 1) -> np
         return ops.convert_to_numpy(over_views(answer, inputs, views))
 
 
-def check_same(model: keras.Model, run: Runner, views: int = 1) -> str:
-    """Returns the finding in words, or raises if the export differs."""
+def check_same(model: keras.Model, run: Runner, views: int = 1, large_batch: int = 0) -> str:
+    """Returns the finding in words, or raises if the export differs, also in a `large_batch`."""
     inputs = probe_inputs(model)
     expected, actual = source_answers(model, inputs, views), run(inputs)
+    if large_batch:
+        repeated = run(np.resize(inputs, (large_batch, *inputs.shape[1:])))[: len(inputs)]
+        expected, actual = np.concatenate([expected, expected]), np.concatenate([actual, repeated])
     if not np.isfinite(expected).all():
         raise FloatingPointError(f"{model.name!r} returns NaN, so nothing was exported.")
     # A relative tolerance sees errors in the logits even where one class has all the probability.

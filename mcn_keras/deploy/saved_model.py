@@ -1,13 +1,14 @@
 """The SavedModel's signatures. Importing this module imports TensorFlow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from mcn_keras.deploy import preprocess
+from mcn_keras.deploy import preprocess, serving_graph
 from mcn_keras.deploy.warmup import write_warmup
 from mcn_keras.models.outputs import as_probabilities, image_shape_of, labels_of, output_kind
 from mcn_keras.models.views import over_views
@@ -15,7 +16,9 @@ from mcn_keras.models.views import over_views
 WARMUP_SIZE = 64
 
 
-def network_function(folded: keras.Model, views: int) -> Callable[[tf.Tensor], tf.Tensor]:
+def network_function(
+    folded: keras.Model, views: int, for_server: bool = False
+) -> Callable[[tf.Tensor], tf.Tensor]:
     """From a batch to probabilities, or to the plain output of what is not a classifier."""
     kind, spec = output_kind(folded), folded.inputs[0]
     if views > 1 and image_shape_of(folded) is None:
@@ -24,8 +27,11 @@ def network_function(folded: keras.Model, views: int) -> Callable[[tf.Tensor], t
     # One function, traced once, that all signatures and views call.
     @tf.function(autograph=False, input_signature=[tf.TensorSpec(spec.shape, spec.dtype)])
     def one_view(x: tf.Tensor) -> tf.Tensor:
-        inputs = keras.tree.pack_sequence_as(folded.input, [x])
-        output = keras.tree.flatten(folded(inputs, training=False))[0]
+        output = (
+            serving_graph.fast_output(folded, x, views)
+            if for_server
+            else serving_graph.plain_output(folded, x)
+        )
         return output if kind == "values" else as_probabilities(output, kind)
 
     _refuse_xla(one_view.get_concrete_function().graph)
@@ -35,7 +41,7 @@ def network_function(folded: keras.Model, views: int) -> Callable[[tf.Tensor], t
 def write_saved_model(folded: keras.Model, folder: Path, views: int = 1) -> None:
     """Writes a folded model with its signatures and warm-up requests."""
     kind, image_shape, spec = output_kind(folded), image_shape_of(folded), folded.inputs[0]
-    network = network_function(folded, views)
+    network = network_function(folded, views, for_server=True)
 
     def answer(output: tf.Tensor) -> dict[str, tf.Tensor]:
         if kind != "values":
@@ -91,14 +97,16 @@ def write_saved_model(folded: keras.Model, folder: Path, views: int = 1) -> None
     write_warmup(folder, requests)
 
 
-def run(folder: Path, inputs: np.ndarray) -> np.ndarray:
-    """Answers one request in a graph session, as TF Serving does."""
-    with tf.compat.v1.Session(graph=tf.Graph()) as runtime:
-        loaded = tf.compat.v1.saved_model.load(runtime, ["serve"], str(folder))
+@contextmanager
+def running(folder: Path) -> Iterator[Callable[[np.ndarray], np.ndarray]]:
+    """Answers requests in a graph session, as TF Serving does."""
+    with closing(tf.compat.v1.Session(graph=tf.Graph())) as runtime:
+        with runtime.graph.as_default():
+            loaded = tf.compat.v1.saved_model.load(runtime, ["serve"], str(folder))
         signature = loaded.signature_def["serving_default"]
         (source,), outputs = signature.inputs.values(), signature.outputs
         output = outputs["outputs" if "outputs" in outputs else "probabilities"]
-        return runtime.run(output.name, {source.name: inputs})
+        yield lambda inputs: runtime.run(output.name, {source.name: inputs})
 
 
 def _example(shape: tuple[int | None, ...], dtype: str) -> tf.Tensor:

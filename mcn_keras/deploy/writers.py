@@ -40,17 +40,21 @@ def write(model: keras.Model, job: Job) -> str:
     """Writes `job.path`, in a scratch folder, and returns how it compares with the model."""
     if keras.backend.backend() != "tensorflow":
         return _write_in_new_process(model, job)
-    from mcn_keras.deploy import saved_model
+    from mcn_keras.deploy import saved_model, serving_graph
 
     folded = simplify(model)
     if job.format == "savedmodel":
         saved_model.write_saved_model(folded, job.path, job.views)
-    elif job.format == "litert":
+        with saved_model.running(job.path) as run:
+            large = (
+                serving_graph.LARGE_BATCH if serving_graph.has_two_paths(folded, job.views) else 0
+            )
+            return checking.check_same(model, run, job.views, large)
+    if job.format == "litert":
         edge.write_litert(folded, job.path, job.views, job.calibration)
     else:
         edge.write_onnx(folded, job.path, job.views)
-    runners = {"savedmodel": saved_model.run, "litert": edge.run_litert, "onnx": edge.run_onnx}
-    run = partial(runners[job.format], job.path)
+    run = partial(edge.run_litert if job.format == "litert" else edge.run_onnx, job.path)
     if len(job.held_out):
         return checking.check_agrees(model, run, job.held_out)
     return checking.check_same(model, run, job.views)

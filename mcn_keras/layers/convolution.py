@@ -29,6 +29,12 @@ def convolve(
         # A server's batch, of unknown size, is often a single image.
         batch = x.shape[0] if isinstance(x.shape[0], int) else USUAL_BATCH if training else 1
         by_products = _on_cpu() and x.shape[-1] == kernel.shape[-2]
+        # oneDNN's kernel gradient is slower than a plain product's.
+        if by_products and training and max(*kernel_size, *strides) == 1:
+            rows = ops.matmul(
+                ops.reshape(x, (-1, x.shape[-1])), ops.reshape(kernel, kernel.shape[-2:])
+            )
+            return ops.reshape(rows, (-1, *size, kernel.shape[-1]))
         if by_products and max(strides) == 1 and spectral.is_faster(batch, size, kernel.shape):
             return spectral.spectral_convolve(x, kernel)
         taps, margins = zip(*map(_live_taps, size, kernel_size, strides), strict=True)

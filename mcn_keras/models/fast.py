@@ -73,7 +73,8 @@ def _body(
         for number in range(1, (style.blocks or 1) + 1):
             options = style.options(usual) | {"name": f"{name}_mcn{number}"}
             block = MCNBlock(**options, kernel_initializer=he_initializer())
-            x = block(list(style.inputs(x, earlier[0], earlier[1], usual=1)))
+            y = block(list(style.inputs(x, earlier[0], earlier[1], usual=1)))
+            x = layers.Add(name=f"{name}_add{number}")([x, y])
     return layers.Rescaling(FEATURE_SCALE, name=f"{HEAD_PREFIX}scale")(x)
 
 

@@ -37,7 +37,7 @@ def fit(
 ) -> History:
     """Trains a classifier in place. It keeps its dtype policy, and gains no optimizer.
 
-    With a `cache`, and unless images are shifted or cut, the frozen layers run only once. With a
+    With a `cache`, and unless the plan changes pixels, the frozen layers run only once. With a
     `journal`, training goes on from its checkpoint. `callbacks` hear of steps and epochs.
     """
     checkpoint = journal.next_stage(first_epoch) if journal else None
@@ -71,14 +71,19 @@ def make_stepper(
 ) -> Stepper:
     # On probabilities, some backends clip the loss and lose the gradient of confident mistakes.
     to_logits = keras.Model(model.input, model.layers[-1].input)
-    halves = cut_at_frozen(to_logits) if cache and not (plan.shift or plan.cutout) else None
+    halves = cut_at_frozen(to_logits) if cache and not plan.changes_pixels else None
     if cache and halves and cache.fill(halves, plan):
         readers = (cache.training_inputs, cache.validation_inputs)
         training, validation = (partial(read, halves.tap_names) for read in readers)
         return Stepper(halves.head, model, dataset, plan, training, validation)
     padding = "constant" if plan.recipe == "paper" else "reflect"
     images = partial(
-        drawn_images, dataset.train, shift=plan.shift, cutout=plan.cutout, padding=padding
+        drawn_images,
+        dataset.train,
+        shift=plan.shift,
+        cutout=plan.cutout,
+        jitter=plan.jitter,
+        padding=padding,
     )
     return Stepper(to_logits, model, dataset, plan, images, dataset.validation.images)
 

@@ -14,8 +14,11 @@ from mcn_keras.training.optimizers import Muon, NesterovSGD
 from mcn_keras.training.settings import Settings
 from mcn_keras.training.strategies import open_strategy
 
-FAST_EPOCHS = {"mcn_small": 5, "mcn_fast": 12}
-FAST_EPOCHS_OTHERWISE, EPOCHS_FROM_WEIGHTS = 20, 10
+# In passes over all the images. An epoch of the hardest ones counts for its share.
+FAST_PASSES = {"mcn_small": 4.6, "mcn_fast": 9.5}
+FAST_PASSES_OTHERWISE, PASSES_FROM_WEIGHTS = 20, 10
+# On fewer images a run is short anyway, and those left out would be missed.
+HARD_SHARE, FEWEST_TO_CHOOSE_FROM = 0.45, 20_000
 FINE_TUNING_RATE = 0.004
 FEWEST_STEPS, MOST_EPOCHS = 400, 40
 PAPER_EPOCHS, PAPER_L2 = 300, 3.5e-3
@@ -38,9 +41,14 @@ class Plan:
     precision: str
     jit_compile: bool
     weight_decay: float = 0.0
+    jitter: float = 0.0
     hard_share: float = 1.0
     strategy: str = "single"
     sync_batch_norm: bool = False
+
+    @property
+    def changes_pixels(self) -> bool:
+        return bool(self.shift or self.cutout or self.jitter)
 
     def sampler(self, images: int) -> Sampler:
         return Sampler(images, self.batch_size, self.seed, self.shift, self.flip, self.hard_share)
@@ -102,26 +110,32 @@ def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str
         most = 512 if count >= 40_000 else 256
     batch_size = min(settings.batch_size or _power_of_two(min(most, count // 20)), count)
     steps_per_epoch = count // batch_size
-    usual = FAST_EPOCHS.get(
-        settings.model or "", EPOCHS_FROM_WEIGHTS if pretrained else FAST_EPOCHS_OTHERWISE
+    chooses = count >= FEWEST_TO_CHOOSE_FROM and not (pretrained or frozen)
+    share = settings.hard_share or (HARD_SHARE if chooses else 1.0)
+    usual = FAST_PASSES.get(
+        settings.model or "", PASSES_FROM_WEIGHTS if pretrained else FAST_PASSES_OTHERWISE
     )
-    epochs = settings.epochs or max(
-        usual, min(math.ceil(FEWEST_STEPS / steps_per_epoch), MOST_EPOCHS)
-    )
+    usual = max(usual, min(math.ceil(FEWEST_STEPS / steps_per_epoch), MOST_EPOCHS))
+    epochs = settings.epochs or 1 + round((usual - 1) / share)
+    passes = 1 + (epochs - 1) * share
     # Muon's steps add up like a random walk, so their size falls with the root of their number.
-    rate = min(0.2, 3.0 / math.sqrt(epochs * steps_per_epoch))
+    rate = min(0.2, 3.0 / math.sqrt(passes * steps_per_epoch))
     if pretrained and not frozen:
         rate /= 10  # Larger steps would wipe out what the weights have learnt.
-    is_long = epochs > MOST_EPOCHS
+    # The more often an image is seen, the more it must vary.
+    may_vary, is_short = dataset.mirror and not frozen, chooses and passes <= 6
+    shift = min(height, width) // 16 * (1 if passes <= 16 else 2)
     return {
         "optimizer": "muon",
         "epochs": epochs,
+        "hard_share": share,
         "batch_size": batch_size,
         "learning_rate": float(f"{rate:.3g}"),
         "label_smoothing": 0.2,
         # Without shifts, a frozen backbone needs to see each image only once.
-        "shift": 0 if frozen else min(height, width) // 16 * (1 if epochs <= 16 else 2),
-        "cutout": min(height, width) // 16 * 6 if is_long and dataset.mirror and not frozen else 0,
+        "shift": 0 if frozen else shift // 2 if is_short else shift,
+        "jitter": 0.2 if may_vary and chooses and not is_short else 0.0,
+        "cutout": min(height, width) // 16 * 6 if may_vary and passes > MOST_EPOCHS else 0,
     }
 
 

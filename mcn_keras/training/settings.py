@@ -31,6 +31,7 @@ RANGES = {
     "label_smoothing": (0, 0.9),
     "shift": (0, 512),
     "cutout": (0, 2048),
+    "jitter": (0, 1),
     "hard_share": (0.05, 1),
     "validation_share": (0, 0.9),
 }
@@ -57,6 +58,7 @@ class Settings:
         weight_decay: Decoupled, except that the paper's SGD takes it as its L2 term.
         shift: The most pixels by which a training image is moved.
         cutout: The side of a square that is greyed over in each training image.
+        jitter: The most by which a training image's contrast and brightness change.
         flip: Whether training images are mirrored. Default: only colour images.
         hard_share: The share of the images that each epoch after the first shows: those that the
             model was least sure of.
@@ -89,6 +91,7 @@ class Settings:
     label_smoothing: float | None = None
     shift: int | None = None
     cutout: int | None = None
+    jitter: float | None = None
     flip: bool | None = None
     hard_share: float | None = None
     validation_share: float | None = None

@@ -66,7 +66,11 @@ def _dataset(batch_at: BatchAt, steps: range, parts: list[slice]) -> tf.data.Dat
         shaped = map(tf.ensure_shape, tensors, (array.shape for array in arrays))
         return keras.tree.pack_sequence_as(example, list(shaped))
 
-    return tf.data.Dataset.range(len(steps) * len(parts)).map(take, INPUT_THREADS)
+    # Closing a pipeline waits for its autotuner, which sleeps for as long as it has already run.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    batches = tf.data.Dataset.range(len(steps) * len(parts)).map(take, INPUT_THREADS)
+    return batches.prefetch(2 * len(parts)).with_options(options)
 
 
 class _Single(Strategy):

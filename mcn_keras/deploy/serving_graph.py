@@ -1,0 +1,67 @@
+"""A folded model's forward pass, laid out for a server's CPU. This imports TensorFlow."""
+
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+from mcn_keras.layers import spectral
+from mcn_keras.models.graph import Call, trace
+
+# oneDNN rearranges a variable kernel for every request, and a constant one only once. But a
+# server holds several copies of each constant while it loads.
+MOST_CONSTANT_WEIGHTS = 2**24
+LARGE_BATCH = 32
+
+
+def plain_output(folded: keras.Model, x: tf.Tensor) -> tf.Tensor:
+    inputs = keras.tree.pack_sequence_as(folded.input, [x])
+    return keras.tree.flatten(folded(inputs, training=False))[0]
+
+
+def _fits_constants(folded: keras.Model, views: int) -> bool:
+    return views * sum(math.prod(w.shape) for w in folded.weights) <= MOST_CONSTANT_WEIGHTS
+
+
+def has_two_paths(folded: keras.Model, views: int) -> bool:
+    any_batch = folded.inputs[0].shape[0] is None
+    return any_batch and _fits_constants(folded, views) and any(map(_gains, trace(folded).calls))
+
+
+def fast_output(folded: keras.Model, x: tf.Tensor, views: int) -> tf.Tensor:
+    """`plain_output`, with constant weights, and with the Fourier path for large batches."""
+    if not _fits_constants(folded, views):
+        return plain_output(folded, x)
+    with tf.init_scope():
+        values = [weight.numpy() for weight in folded.weights]
+    constants = list(zip(folded.weights, map(tf.constant, values), strict=True))
+    graph = trace(folded) if has_two_paths(folded, views) else None
+    with keras.StatelessScope(constants, initialize_variables=False):
+        if graph is None:
+            return plain_output(folded, x)
+        # A kernel that enters a branch is no longer a constant, so small batches take no branch.
+        # For a large one, that path idles on one image: oneDNN mishandles empty batches.
+        is_large = tf.shape(x)[0] >= LARGE_BATCH
+        small = plain_output(folded, x[: tf.where(is_large, 1, LARGE_BATCH)])
+        return tf.cond(
+            is_large, lambda: keras.tree.flatten(graph.replay(x, _apply))[0], lambda: small
+        )
+
+
+def _gains(call: Call) -> bool:
+    layer = call.operation
+    if type(layer) is not layers.Conv2D or None in (size := call.inputs[0].shape[1:3]):
+        return False
+    options = (layer.padding, layer.strides, layer.dilation_rate, layer.data_format)
+    is_plain = options == ("same", (1, 1), (1, 1), "channels_last")
+    return is_plain and spectral.is_faster(LARGE_BATCH, size, tuple(layer.kernel.shape))
+
+
+def _apply(call: Call, *args: Any, **kwargs: Any) -> tf.Tensor:
+    layer = call.operation
+    if not _gains(call):
+        return layer(*args, **kwargs)
+    y = spectral.spectral_convolve(args[0], tf.convert_to_tensor(layer.kernel))
+    return layer.activation(tf.nn.bias_add(y, layer.bias) if layer.use_bias else y)
