@@ -61,6 +61,11 @@ Strategy = Annotated[
     Literal["auto", "single", "mirrored", "multi-worker", "tpu"] | None,
     tuning("Which devices train. multi-worker reads TF_CONFIG."),
 ]
+Precision = Annotated[str | None, tuning("float32, mixed_bfloat16 or mixed_float16.")]
+SyncBatchNorm = Annotated[
+    bool | None, tuning("Normalise over the global batch, as JAX always does.")
+]
+Recipe = Annotated[Literal["fast", "paper"] | None, Option(help="Default: fast.")]
 Flip = Annotated[bool | None, tuning("Mirror training images.", "--flip/--no-flip")]
 
 
@@ -84,7 +89,7 @@ def train(
     model: Model = None,
     data: DataOrDigits = None,
     out: Out = None,
-    recipe: Annotated[Literal["fast", "paper"] | None, Option(help="Default: fast.")] = None,
+    recipe: Recipe = None,
     seed: Seed = None,
     limit: Limit = None,
     weights: Weights = None,
@@ -100,14 +105,12 @@ def train(
     batch_size: BatchSize = None,
     learning_rate: LearningRate = None,
     flip: Flip = None,
-    precision: Annotated[str | None, tuning("float32, mixed_bfloat16 or mixed_float16.")] = None,
+    precision: Precision = None,
     hard_share: Annotated[
         float | None, tuning("The hardest share of the images, which later epochs show.")
     ] = None,
     strategy: Strategy = None,
-    sync_batch_norm: Annotated[
-        bool | None, tuning("Normalise over the global batch, as JAX always does.")
-    ] = None,
+    sync_batch_norm: SyncBatchNorm = None,
 ) -> None:
     """Train a classifier, and write its model, SavedModel and report to a run folder."""
     with library():
@@ -131,7 +134,9 @@ def grow(
     batch_size: BatchSize = None,
     learning_rate: LearningRate = None,
     flip: Flip = None,
+    precision: Precision = None,
     strategy: Strategy = None,
+    sync_batch_norm: SyncBatchNorm = None,
 ) -> None:
     """Add MCN blocks to a trained model for as long as they help on validation data."""
     with library():
@@ -154,7 +159,9 @@ def compare(
     image_size: ImageSize = None,
     input_scale: InputScale = None,
     flip: Flip = None,
+    precision: Precision = None,
     strategy: Strategy = None,
+    sync_batch_norm: SyncBatchNorm = None,
 ) -> None:
     """Train an MCN head and three plain alternatives on a frozen backbone, and compare them."""
     with library():
@@ -173,6 +180,7 @@ def tune(
         Literal["random", "hyperband", "bayesian"], Option(help="How to search.")
     ] = "random",
     trials: Annotated[int, Option(min=1, help="How many in all. Hyperband sets its own.")] = 20,
+    recipe: Recipe = None,
     seed: Seed = None,
     limit: Limit = None,
     weights: Weights = None,
@@ -183,8 +191,11 @@ def tune(
     input_scale: InputScale = None,
     width: Width = None,
     batch_size: BatchSize = None,
+    learning_rate: LearningRate = None,
     flip: Flip = None,
+    precision: Precision = None,
     strategy: Strategy = None,
+    sync_batch_norm: SyncBatchNorm = None,
 ) -> None:
     """Search for the best blocks, rate and decay, and write a best.toml for `mcn train`."""
     with library():

@@ -66,6 +66,7 @@ if job == "local":
 elif job == "whole":
     train("whole")
 else:
-    if job != "resume":
+    if job.startswith("SIG"):
         after_first_epoch(signal.Signals[job])
-    train("cut")
+    defaults = dict.fromkeys(["recipe", "learning_rate", "precision", "sync_batch_norm"])
+    train("cut", **(defaults if job in ("SIGTERM", "defaults") else {}))

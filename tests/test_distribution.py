@@ -93,8 +93,10 @@ def test_two_devices_and_two_processes_match_one_and_survive_a_kill(backend, tmp
 def test_sigterm_to_one_worker_stops_all_at_a_checkpoint(backend, tmp_path):
     pytest.importorskip(backend)
     outputs = finish(start_workers(backend, "SIGTERM", tmp_path), 128 + signal.SIGTERM)
-    assert all("Run the same command" in output for output in outputs)
-    assert (tmp_path / "cut/checkpoints/stage1.npz").exists()
+    assert "Run the same command" in outputs[0]
+    # With the default recipe and normalisation, the workers still end as one model.
+    assert all("Resuming" in x for x in finish(start_workers(backend, "defaults", tmp_path)))
+    assert_same(tmp_path, "cut-1", "cut-0", 0)
 
 
 @pytest.fixture

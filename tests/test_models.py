@@ -150,6 +150,12 @@ def test_a_style_reaches_every_familys_blocks(name, taps):
     assert np.isfinite(model.predict_on_batch(np.zeros((1, 32, 32, 3)))).all()
 
 
+@pytest.mark.parametrize("side", [9, 33, 35, 50])
+def test_the_fast_models_taps_align_at_any_size(side):
+    style = mcn.BlockStyle(taps=3)
+    assert mcn.create_model(width=0.1, input_shape=(side, side + 1, 3), style=style).built
+
+
 def test_a_style_can_drop_the_exp_branch_and_needs_blocks():
     style = mcn.BlockStyle(gamma_scale=0)
     assert (

@@ -78,6 +78,19 @@ def test_a_changed_search_is_refused_and_a_longer_one_goes_on(scripted, tmp_path
         mcn.train(data=small_arrays(), out=tmp_path)
 
 
+def test_a_kill_while_keras_tuner_writes_loses_no_trial(scripted, tmp_path):
+    first = tune(tmp_path, trials=3)
+    (tmp_path / "keras_tuner" / "oracle.json").write_text('{"ongoing')
+    assert tune(tmp_path, trials=3).trials == first.trials and len(scripted.plans) == 4
+
+
+def test_trained_weights_keep_their_blocks(scripted, tmp_path):
+    options = {"epochs": 1, "width": 0.1, "blocks": 2, "taps": 3, "verbose": False}
+    run = mcn.train("mcn_small", small_arrays(), tmp_path / "run", **options)
+    result = tune(tmp_path / "search", trials=1, weights=run.folder, width=None)
+    assert (result.best.blocks, result.best.taps) == (2, 3) and "max_share" not in result.trials[0]
+
+
 def test_an_error_in_a_trial_ends_the_search_with_its_cause(monkeypatch, tmp_path):
     monkeypatch.setattr(search, "fit", lambda *_, **__: open(tmp_path / "missing"))  # noqa: PTH123, SIM115
     with pytest.raises(FileNotFoundError, match="missing"):

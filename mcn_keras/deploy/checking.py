@@ -1,6 +1,8 @@
 """Comparing what an export answers with what its source model does."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import keras
 import numpy as np
@@ -10,7 +12,7 @@ from mcn_keras.models.outputs import as_probabilities, image_shape_of, output_ki
 from mcn_keras.models.precision import computing_in
 from mcn_keras.models.views import over_views
 
-PROBES, UNKNOWN_SIZE = 4, 64
+PROBES, UNKNOWN_SIZE = 4, 96
 LEAST_INT8_AGREEMENT = 0.9
 
 Runner = Callable[[np.ndarray], np.ndarray]
@@ -38,8 +40,17 @@ def source_answers(model: keras.Model, inputs: np.ndarray, views: int = 1) -> np
         output = keras.tree.flatten(model(x, training=False))[0]
         return ops.cast(output, "float32") if kind == "values" else as_probabilities(output, kind)
 
-    with computing_in("float32", model):
+    with computing_in("float32", model), _exact_products():
         return ops.convert_to_numpy(over_views(answer, inputs, views))
+
+
+def _exact_products() -> AbstractContextManager[Any]:
+    """On accelerators, JAX rounds the factors of a float32 product unless told not to."""
+    if keras.backend.backend() != "jax":
+        return nullcontext()
+    import jax
+
+    return jax.default_matmul_precision("highest")
 
 
 def check_same(model: keras.Model, run: Runner, views: int = 1, large_batch: int = 0) -> str:

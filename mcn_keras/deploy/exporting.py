@@ -15,7 +15,7 @@ from mcn_keras.deploy import checking, edge, writers
 from mcn_keras.deploy.folding import fold
 from mcn_keras.models.files import ModelOrPath, class_names_of, load_model, save_model
 from mcn_keras.models.input_scale import taking_raw_pixels
-from mcn_keras.models.outputs import image_shape_of
+from mcn_keras.models.outputs import image_shape_of, output_kind
 from mcn_keras.models.views import check_views
 from mcn_keras.suggest import did_you_mean
 
@@ -125,8 +125,9 @@ def _scratch_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
 
 def _int8_images(model: keras.Model, data: DataSpec) -> tuple[np.ndarray, np.ndarray]:
     """Images to calibrate on, and others to check with."""
-    if (shape := image_shape_of(model)) is None:
-        raise ValueError(f"int8 is calibrated on images, which {model.name!r} does not take.")
+    shape, output = image_shape_of(model), model.outputs[0].shape
+    if shape is None or len(output) != 2 or (output[1] == 1 and output_kind(model) == "values"):
+        raise ValueError(f"int8 is for image classifiers, and {model.name!r} is not one.")
     source = open_source(data)
     height, width, _ = source.image_shape
     split = source.read(source.splits[0], (shape[0] or height, shape[1] or width, shape[2]))

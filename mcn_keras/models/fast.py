@@ -1,7 +1,7 @@
 """Our own models, built to reach a given accuracy in the least time.
 
-The layout follows airbench (Keller Jordan, arXiv 2404.00498), with MCN blocks in two of its
-three stages.
+The layout derives from airbench (Keller Jordan, arXiv 2404.00498), with smaller kernels on the
+large maps, and MCN blocks in two of its three stages.
 """
 
 from functools import partial
@@ -50,11 +50,16 @@ def _body(
     for name, size, filters in zip(STAGES, POOLED_KERNELS, stage_filters, strict=True):
         filters = max(scaled(filters, width), 4)
         # The inputs of this stage and the one before, at this stage's size. Unread, they vanish.
-        earlier = [_pool(tap, padding, f"{name}_tap{i}") for i, tap in enumerate([x, *earlier[:1]])]
+        lost = int(trim and size == 2)
+        crop = partial(layers.Cropping2D, ((0, lost), (0, lost)))
+        earlier = [
+            _pool(crop(name=f"{name}_crop{i}")(tap), padding, f"{name}_tap{i}")
+            for i, tap in enumerate([x, *earlier[:1]])
+        ]
         x = FastConv2D(
             filters,
             size,
-            padding=padding if size == 2 else "same",
+            padding="valid" if lost else "same",
             use_bias=False,
             kernel_initializer=he_initializer(),
             name=f"{name}_conv",

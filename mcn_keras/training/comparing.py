@@ -113,6 +113,7 @@ def compare(
     # Nothing is chosen by these runs, so the cache's held-out images are the test split.
     dataset = replace(setup.dataset, validation=setup.dataset.test)
     plan = make_plan(replace(setup.settings, freeze_backbone=True), dataset, detect_device())
+    say(*plan.describe(detect_device()))
     cache, surgery = FeatureCache(dataset, say), Surgery(setup.network, True, demote_head=True)
     results = {kind: HeadResult(title) for kind, title in TITLES.items()}
     for seed in range(plan.seed, plan.seed + seeds):

@@ -16,6 +16,7 @@ from mcn_keras.training.checkpoints import Checkpoint, History, Progress, assign
 from mcn_keras.training.features import FeatureCache, cut_at_frozen
 from mcn_keras.training.journal import Journal
 from mcn_keras.training.recipes import Plan
+from mcn_keras.training.signals import end_by, handling
 from mcn_keras.training.stepping import Stepper
 
 # How often several processes agree on whether to stop, and may write a checkpoint.
@@ -56,7 +57,7 @@ def fit(
             listeners.on_train_begin()
             stack.callback(listeners.on_train_end)
             if journal:
-                stack.enter_context(journal.deferring_signals())
+                stack.enter_context(handling(journal.defer))
             if journal and checkpoint:
                 place = f"epoch {first_epoch + progress.epoch.number + 1}, step {progress.step + 1}"
                 journal.say(f"Resuming at {place}.")
@@ -126,8 +127,9 @@ class _Loop:
                     journal.log(self.first_epoch + epoch, logs)
             if logs:
                 self.listeners.on_epoch_end(self.first_epoch + epoch, logs)
-            if journal and stop:
-                journal.stop(stop)
+            # A lone process also heeds a signal that came while it was writing.
+            if journal and (stop := stop or (0 if meets else journal.signal)):
+                end_by(stop)
 
     def _end_epoch(self) -> dict[str, float]:
         stepper, progress = self.stepper, self.progress
@@ -145,8 +147,11 @@ class _Loop:
 
     def _check_finite(self, logs: dict[str, float]) -> None:
         if not all(map(math.isfinite, logs.values())):
+            epoch, rate = (
+                self.first_epoch + self.progress.epoch.number,
+                self.stepper.plan.learning_rate,
+            )
             raise FloatingPointError(
-                f"The loss became non-finite in epoch "
-                f"{self.first_epoch + self.progress.epoch.number + 1}, so training stopped and no "
-                f"model was saved. Try a learning rate below {self.stepper.plan.learning_rate:g}."
+                f"The loss became non-finite in epoch {epoch + 1}, so training stopped and no "
+                f"model was saved. Try a learning rate below {rate:g}, in a new folder."
             )

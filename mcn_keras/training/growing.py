@@ -81,7 +81,7 @@ def train_deeper(
     with run_folder.occupy(out, f"{best.name}-grown", description, say) as journal:
         steps = [_measured(best, dataset, 0)]
         history: History = {}
-        say(_describe(steps[0]))
+        say(*plan.describe(device), _describe(steps[0]))
         for added in range(1, max_blocks + 1):
             keras.utils.set_random_seed(plan.seed + added)
             with float32_policy():

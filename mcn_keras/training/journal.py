@@ -2,15 +2,13 @@
 
 import csv
 import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from mcn_keras.training.checkpoints import Arrays, Checkpoint, History, Progress
 from mcn_keras.training.progress import Narrator
+from mcn_keras.training.signals import end_by
 
 HISTORY, LOGS, CHECKPOINTS = "history.csv", "logs", "checkpoints"
 SECONDS_BETWEEN_CHECKPOINTS = 60.0
@@ -85,27 +83,11 @@ class Journal:
         for board in self._boards.values():
             board.close()
 
-    @contextmanager
-    def deferring_signals(self) -> Iterator[None]:
-        """Ctrl-C and SIGTERM only set `signal`. A second Ctrl-C acts at once."""
-
-        def defer(number: int, _: Any) -> None:
-            if self.signal and number == signal.SIGINT:
-                raise KeyboardInterrupt
-            self.signal = number
-
-        can_handle = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if can_handle else ()
-        previous = {number: signal.signal(number, defer) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-
-    def stop(self, number: int) -> NoReturn:
-        self.say(f"Stopped, with a checkpoint in {self.folder}. Run the same command to go on.")
-        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+    def defer(self, number: int) -> None:
+        """Notes a signal, for the steps to stop at. A second Ctrl-C acts at once."""
+        if self.signal and number == signal.SIGINT:
+            end_by(number)
+        self.signal = number
 
 
 def _by_epoch(history: History) -> list[dict[str, float]]:

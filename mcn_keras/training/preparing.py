@@ -159,9 +159,9 @@ def prepare_registered(request: Request, say: Narrator) -> Setup:
         shape = (side, side, 3)
     elif trained and trained.input_shape:
         shape = _filled(trained.input_shape, request.source)
-    width = _inherited_width(settings) if settings.width is None else settings.width
+    settings = _with_inherited_layout(replace(settings, model=name))
     family = find_entry(name).family
-    options: dict[str, Any] = {"width": width, "style": settings.style()}
+    options: dict[str, Any] = {"width": settings.width, "style": settings.style()}
     if trained and trained.has_imagenet_stem:
         if family != "resnet18":
             raise ValueError(f"{settings.weights} fits the resnet18 family only, not {name}.")
@@ -179,7 +179,7 @@ def prepare_registered(request: Request, say: Narrator) -> Setup:
     if settings.freeze_backbone:
         freeze_backbone(network)
     frozen = bool(settings.freeze_backbone)
-    settings = replace(settings, model=name, width=width, freeze_backbone=frozen)
+    settings = replace(settings, freeze_backbone=frozen)
     if not trained:
         return Setup(settings, network, dataset, family)
     weights = fingerprints.of_arrays(itertools.chain(*trained.layers.values()))
@@ -226,9 +226,11 @@ def _absolute(spec: str) -> str:
     return str(path.absolute()) if not is_name and path.exists() else spec
 
 
-def _inherited_width(settings: Settings) -> float:
-    if settings.weights:
-        path = Path(settings.weights).expanduser()
-        if config := run_folder.stored_config(path if path.is_dir() else path.parent):
-            return float(config.get("width", 1.0))
-    return 1.0
+def _with_inherited_layout(settings: Settings) -> Settings:
+    """Weights fit only the width, and for their own model the blocks, that their run had."""
+    path = Path(settings.weights or "").expanduser()
+    config = settings.weights and run_folder.stored_config(path if path.is_dir() else path.parent)
+    stored = config or {}
+    keys = ["width", *(vars(settings.style()) if stored.get("model") == settings.model else [])]
+    inherited = {key: stored[key] for key in keys if key in stored}
+    return Settings(**{"width": 1.0} | inherited | settings.given())

@@ -53,6 +53,20 @@ class Plan:
     def sampler(self, images: int) -> Sampler:
         return Sampler(images, self.batch_size, self.seed, self.shift, self.flip, self.hard_share)
 
+    def describe(self, device: Device) -> list[str]:
+        strategy = open_strategy(self.strategy)
+        place = "a TPU" if strategy.name == "tpu" else device.name
+        lines = [
+            f"{self.epochs} epochs of the {self.recipe} recipe on {place} "
+            f"({keras.backend.backend()}, {self.precision}).",
+            *strategy.describe(),
+        ]
+        if self.hard_share < 1 and self.epochs > 1:
+            lines.append(
+                f"After the first, each shows the hardest {self.hard_share:.0%} of the images."
+            )
+        return lines
+
     def resolve(self, settings: Settings) -> Settings:
         chosen = {key: value for key, value in vars(self).items() if key != "optimizer"}
         return replace(settings, **chosen)
@@ -66,7 +80,7 @@ def make_plan(settings: Settings, dataset: Dataset, device: Device, family: str 
     values = {
         "flip": dataset.mirror,
         "cutout": 0,
-        "precision": device.precision,
+        "precision": "mixed_bfloat16" if strategy.name == "tpu" else device.precision,
         "jit_compile": device.jit_compile,
         **choose(settings, dataset, family),
     }

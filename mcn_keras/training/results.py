@@ -80,13 +80,17 @@ def finish(
         growth=growth,
     )
     say(f"Model:      {model_path}")
-    if has_tensorflow():
-        # A run that was stopped in its last moments has it already.
-        say(f"SavedModel: {base / '1' if (base / '1').exists() else export(network, base)}")
-    else:
-        say(
-            "SavedModel: not written, since TensorFlow is not installed. Where it is, run: "
-            f"mcn export {shlex.quote(str(model_path))} {shlex.quote(str(base))}"
-        )
+    say(f"SavedModel: {_exported(network, model_path, base)}")
     say(f"Report:     {folder / run_folder.REPORT}")
     return run
+
+
+def _exported(network: keras.Model, model_path: Path, base: Path) -> Path | str:
+    if not has_tensorflow():
+        command = f"mcn export {shlex.quote(str(model_path))} {shlex.quote(str(base))}"
+        return f"not written, since TensorFlow is not installed. Where it is, run: {command}"
+    try:
+        # A run that was stopped in its last moments has it already.
+        return base / "1" if (base / "1").exists() else export(network, base)
+    except ValueError as error:
+        return f"not written. {error}"

@@ -9,7 +9,7 @@ import shutil
 import tomllib
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from mcn_keras.training.checkpoints import replacing
 from mcn_keras.training.journal import CHECKPOINTS, HISTORY, LOGS, Journal
 from mcn_keras.training.progress import Narrator
 from mcn_keras.training.settings import RECORD, Settings
+from mcn_keras.training.signals import end_by, handling
 from mcn_keras.training.strategies import open_strategy
 from mcn_keras.version import __version__
 
@@ -83,10 +84,7 @@ def check_available(out: PathOrNone) -> None:
         raise FileExistsError(f"{folder} is a file. A run needs a folder.")
     if is_finished(folder):
         raise FileExistsError(f"{folder} already holds a finished run. Choose another folder.")
-    stored = stored_config(folder)
-    if stored and stored[RECORD].get("command") == "tune":
-        raise FileExistsError(f"{folder} holds a search. Choose another folder for the run.")
-    if not stored and any(not x.name.startswith(".") for x in folder.iterdir()):
+    if not stored_config(folder) and any(not x.name.startswith(".") for x in folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty. Choose a new or empty folder for the run.")
 
 
@@ -97,78 +95,106 @@ def identity(config: Config) -> dict[str, Any]:
     return {"command": record.get("command"), **settings, **record.get("fingerprints", {})}
 
 
-def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    return [
+def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    # A fingerprint's key is a phrase, and its value would tell the reader nothing.
+    return "; ".join(
         f"{key} changed"
         if " " in key
         else f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
-        for key in old | new
-        if old.get(key) != new.get(key)
-    ]
+        for key in changed
+    )
 
 
-def _check_same_run(folder: Path, config: Config) -> None:
-    stored = stored_config(folder)
-    if not stored or not any((folder / CHECKPOINTS).glob("*.npz")):
+def checkpoint_files(folder: Path) -> list[Path]:
+    return sorted((folder / CHECKPOINTS).glob("[!.]*"))
+
+
+def check_same(folder: Path, config: Config) -> None:
+    """Refuses a folder unless it holds nothing to lose, or the work that `config` describes."""
+    check_available(folder)
+    if not (stored := stored_config(folder)) or not checkpoint_files(folder):
         return
     if stored[RECORD]["format"] > FORMAT:
         raise ValueError(f"{folder} was written by a newer mcn-keras. Upgrade to go on with it.")
     if changes := differences(identity(stored), identity(config)):
+        kind = "a search" if stored[RECORD].get("command") == "tune" else "an unfinished run"
         raise FileExistsError(
-            f"{folder} holds an unfinished run that differs from this one: {'; '.join(changes)}. "
-            "Repeat its settings to go on with it, or choose another folder."
+            f"{folder} holds {kind} that differs from this one: {changes}. Repeat its settings to "
+            "go on with it, or choose another folder."
         )
 
 
-def lock(folder: Path) -> Any:
+def _lock(folder: Path) -> Any:
     try:
         return filelock.FileLock(folder / LOCK).acquire(blocking=False)
     except filelock.Timeout:
         raise FileExistsError(f"Another process is training in {folder}.") from None
 
 
-def _default_folder(name: str, config: Config, held: ExitStack) -> Path:
-    """The folder under `runs/` where this run was left unfinished, or else a new one."""
-    name, runs = re.sub(r"[^\w.-]+", "_", name), Path("runs")
+def _default_folder(name: str, config: Config, held: ExitStack, say: Narrator) -> Path:
+    """The folder under `runs/` where this work was left unfinished, or else a new one."""
+    name, runs, passed_over = re.sub(r"[^\w.-]+", "_", name), Path("runs"), []
     for folder in sorted(runs.glob(f"{name}*")):
-        stored = stored_config(folder)
-        if stored and not is_finished(folder) and identity(stored) == identity(config):
-            try:
-                held.enter_context(lock(folder))
-            except FileExistsError:
+        if (stored := stored_config(folder)) and not is_finished(folder):
+            if changes := differences(identity(stored), identity(config)):
+                passed_over.append(f"Not going on with {folder}: {changes}.")
                 continue
-            return folder
+            with suppress(FileExistsError):
+                held.enter_context(_lock(folder))
+                return folder
+    say(*passed_over[-3:])
     runs.mkdir(exist_ok=True)
     for number in itertools.count(1):
         folder = runs / (name if number == 1 else f"{name}-{number}")
-        try:
+        with suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            continue
-        held.enter_context(lock(folder))
-        break
+            held.enter_context(_lock(folder))
+            break
     return folder
 
 
 @contextmanager
+def claim(out: PathOrNone, default_name: str, config: Config, say: Narrator) -> Iterator[Path]:
+    """Holds a folder against other processes, writes its config, and explains an early stop."""
+    with ExitStack() as held:
+        folder = Path(out).expanduser() if out else _default_folder(default_name, config, held, say)
+        if out:
+            check_available(folder)
+            folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(_lock(folder))
+        check_same(folder, config)
+        with replacing(folder / CONFIG) as file:
+            tomli_w.dump(config, file)
+        (folder / CHECKPOINTS).mkdir(exist_ok=True)
+        try:
+            with handling(end_by):
+                yield folder
+        except (KeyboardInterrupt, SystemExit):
+            say(f"Stopped. The work so far is kept in {folder}. Run the same command to go on.")
+            raise
+
+
+@contextmanager
 def occupy(out: PathOrNone, default_name: str, config: Config, say: Narrator) -> Iterator[Journal]:
-    """Holds a run's folder against other processes. Leaving without an error finishes the run."""
+    """A run's journal, which only the chief writes. Leaving without an error finishes the run."""
     strategy = open_strategy(config["strategy"])
     if strategy.processes > 1 and not out:
         raise ValueError("With several processes, --out must name a folder that they all can read.")
     with ExitStack() as held:
-        folder = Path(out).expanduser() if out else _default_folder(default_name, config, held)
-        if out and strategy.is_chief:
-            folder.mkdir(parents=True, exist_ok=True)
-            held.enter_context(lock(folder))
-        check_available(folder)
-        _check_same_run(folder, config)
+        folder, is_claimed = Path(out or "").expanduser(), not strategy.is_chief
+        try:
+            if strategy.is_chief:
+                folder = held.enter_context(claim(out, default_name, config, say))
+                is_claimed = True
+        finally:
+            # The others would wait for ever for a chief that has given up.
+            is_claimed = all(strategy.gather(is_claimed))
+        if not is_claimed:
+            raise ValueError(f"The chief could not use {folder}. Its own error says why.")
         if strategy.processes > 1:
             _check_agreement(folder, config)
         if strategy.is_chief:
-            with replacing(folder / CONFIG) as file:
-                tomli_w.dump(config, file)
-            (folder / CHECKPOINTS).mkdir(exist_ok=True)
             # The journal writes these again from the checkpoints.
             shutil.rmtree(folder / LOGS, ignore_errors=True)
             (folder / HISTORY).unlink(missing_ok=True)
@@ -182,7 +208,7 @@ def occupy(out: PathOrNone, default_name: str, config: Config, say: Narrator) ->
 
 def _check_agreement(folder: Path, config: Config) -> None:
     strategy = open_strategy(config["strategy"])
-    sizes = sorted(path.stat().st_size for path in (folder / CHECKPOINTS).glob("*.npz"))
+    sizes = [path.stat().st_size for path in checkpoint_files(folder)]
     for facts, complaint in (
         (identity(config), "were not given the same settings and data"),
         (sizes, f"do not see the same checkpoints: {folder} must be shared between them"),

@@ -88,11 +88,22 @@ class Stepper:
                 verbose=0,
                 callbacks=[watcher],
             )
+        if self.strategy.replicas > 1 and keras.backend.backend() == "tensorflow":
+            self._share_statistics()
         progress.step += watcher.steps
         progress.sums = progress.sums + self.tally.sums.numpy()
         if self.plan.hard_share < 1:
             seen = epoch.order[steps.start * size : progress.step * size]
             progress.confidence[seen] = self.tally.confidence.numpy()[seen]
+
+    def _share_statistics(self) -> None:
+        """Each replica keeps its own moving statistics. The first one's are the model's."""
+        moving = {key: v for key, v in self.variables.items() if v.name.startswith("moving_")}
+        if local := list(values_of(moving).values()):
+            ends = np.cumsum([len(part) for part in local])[:-1]
+            shared = np.split(self.strategy.from_chief(np.concatenate(local)), ends)
+            with self.strategy.scope():
+                assign(moving, dict(zip(moving, shared, strict=True)))
 
     def validate(self) -> dict[str, float]:
         """Equal batches, the last filled up with rows that do not count, leave no replica idle."""

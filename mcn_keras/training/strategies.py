@@ -40,6 +40,10 @@ class Strategy:
         """Every process's 32-bit `value`, once all have offered one."""
         return [value]
 
+    def from_chief(self, values: np.ndarray) -> np.ndarray:
+        """The first process's values. Only TensorFlow's processes can come to differ."""
+        return values
+
     def describe(self) -> list[str]:
         if self.name == "single":
             return []

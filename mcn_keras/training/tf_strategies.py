@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from mcn_keras.training.strategies import INPUT_THREADS, BatchAt, Strategy, local_choice, share
@@ -19,8 +20,8 @@ def open_strategy(name: str) -> Strategy:
     tpu = os.environ.get("TPU_NAME") or ("local" if tf.config.list_physical_devices("TPU") else "")
     # Listing logical devices starts the runtime, which a TPU must be connected before.
     use_tpu = bool(tpu) and name != "mirrored"
-    found = [] if use_tpu else tf.config.list_logical_devices("GPU") or _logical_cpus()
-    devices = [device.name for device in found]
+    listed = tf.config.list_logical_devices
+    devices = [] if use_tpu else [device.name for device in listed("GPU") or listed("CPU")]
     name = local_choice(name, use_tpu, devices)
     if name == "tpu":
         resolver = tf.distribute.cluster_resolver.TPUClusterResolver.connect(tpu)
@@ -28,10 +29,6 @@ def open_strategy(name: str) -> Strategy:
     if name == "mirrored":
         return _Distributed(name, _for_keras(tf.distribute.MirroredStrategy)(devices))
     return _Single()
-
-
-def _logical_cpus() -> list[Any]:
-    return tf.config.list_logical_devices("CPU")
 
 
 def _for_keras(engine: Any) -> type:
@@ -102,12 +99,17 @@ class _Distributed(Strategy):
         return self.engine.distribute_datasets_from_function(pipeline)
 
     def gather(self, value: int) -> list[int]:
+        return self._of_each_process(np.array(value, "int64")).tolist()
+
+    def from_chief(self, values: np.ndarray) -> np.ndarray:
+        return self._of_each_process(values)[0]
+
+    def _of_each_process(self, array: np.ndarray) -> np.ndarray:
         if self.processes == 1:
-            return [value]
-        values = self.engine.experimental_distribute_values_from_function(
-            lambda _: tf.constant([value], "int64")
-        )
-        return self.engine.gather(values, axis=0).numpy()[:: len(self.devices)].tolist()
+            return array[None]
+        local = tf.constant(array[None])
+        values = self.engine.experimental_distribute_values_from_function(lambda _: local)
+        return self.engine.gather(values, axis=0).numpy()[:: len(self.devices)]
 
 
 def _replica_number() -> tf.Tensor:

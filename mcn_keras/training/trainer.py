@@ -23,7 +23,6 @@ from mcn_keras.training.preparing import Request, Setup, prepare
 from mcn_keras.training.progress import Narrator, ProgressBar
 from mcn_keras.training.recipes import Plan, fine_tuning_plan, make_plan
 from mcn_keras.training.results import Run, finish
-from mcn_keras.training.strategies import open_strategy
 
 CONSTANT_LAYERS = (input_scale.LAYER, "two_logits", "whiten")
 
@@ -64,12 +63,8 @@ def train(
             f"Training {network.name} ({count_parameters(network.weights):,} parameters) on "
             f"{dataset.name}: {len(dataset.train):,} images of {len(dataset.class_names)} classes, "
             f"{len(dataset.validation):,} more to validate on.",
-            f"{plan.epochs} epochs of the {plan.recipe} recipe on {device.name} "
-            f"({keras.backend.backend()}, {plan.precision}).",
-            *open_strategy(plan.strategy).describe(),
+            *plan.describe(device),
         )
-        if plan.hard_share < 1:
-            say(f"After the first, each shows the hardest {plan.hard_share:.0%} of the images.")
         # Filling the cache costs an epoch of the backbone for each orientation.
         worth_caching = setup.settings.freeze_backbone and plan.epochs > 1 + plan.flip
         cache = FeatureCache(dataset, say) if worth_caching else None

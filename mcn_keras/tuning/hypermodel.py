@@ -6,6 +6,7 @@ import keras
 import keras_tuner
 
 from mcn_keras.models import append_mcn, create_model
+from mcn_keras.models.outputs import output_kind
 from mcn_keras.models.style import BlockStyle
 from mcn_keras.training.optimizers import Muon
 
@@ -53,7 +54,7 @@ class MCNHyperModel(keras_tuner.HyperModel):
         keras.distribution.set_distribution(self.distribution)
         make: Any = create_model if isinstance(self.model, str) else append_mcn
         model = make(self.model, style=BlockStyle(**style_space(hp)), **self.options)
-        is_logits = self.options.get("classifier_activation", "softmax") is None
+        is_logits = output_kind(model) not in ("softmax", "sigmoid")
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=is_logits)
         model.compile(Muon(**optimizer_space(hp, 0.02, 3e-3)), loss, metrics=["accuracy"])
         return model

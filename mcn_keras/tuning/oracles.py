@@ -5,6 +5,7 @@ import gc
 import io
 import json
 import os
+import shutil
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -23,20 +24,23 @@ Figures = dict[str, float]
 def is_worker() -> bool:
     """Whether another process is keras-tuner's chief, and keeps the search's books."""
     has_chief = "KERASTUNER_ORACLE_IP" in os.environ
-    missing = [f"KERASTUNER_{key}" for key in ("ORACLE_PORT", "TUNER_ID")]
-    if has_chief and (missing := [key for key in missing if key not in os.environ]):
+    missing = sorted({"KERASTUNER_ORACLE_PORT", "KERASTUNER_TUNER_ID"} - os.environ.keys())
+    if has_chief and missing:
         raise ValueError(f"KERASTUNER_ORACLE_IP is set, so {' and '.join(missing)} must be too.")
     return has_chief and "chief" not in os.environ["KERASTUNER_TUNER_ID"]
+
+
+def check_tuner(tuner: str) -> None:
+    if tuner not in TUNERS:
+        raise ValueError(
+            f"tuner must be one of {TUNERS}, not {tuner!r}.{did_you_mean(tuner, TUNERS)}"
+        )
 
 
 def make_oracle(
     tuner: str, space: Any, objective: keras_tuner.Objective, trials: int, epochs: int, seed: int
 ) -> keras_tuner.Oracle:
     """Hyperband sets its own number of trials, from `epochs`."""
-    if tuner not in TUNERS:
-        raise ValueError(
-            f"tuner must be one of {TUNERS}, not {tuner!r}.{did_you_mean(tuner, TUNERS)}"
-        )
     # keras-tuner takes a seed of 0 for none.
     shared = {"objective": objective, "hyperparameters": space, "seed": seed + 1}
     oracles = keras_tuner.oracles
@@ -49,9 +53,9 @@ def make_oracle(
 
 
 def run_search(
-    oracle: keras_tuner.Oracle, folder: Path, score: Callable[[str, Values], Figures]
+    make: Callable[[], keras_tuner.Oracle], books: Path, score: Callable[[str, Values], Figures]
 ) -> list[tuple[Values, Figures]]:
-    """Goes on with the search in `folder`. Returns its finished trials in order; a worker, none."""
+    """Goes on with the search in `books`. Returns its finished trials in order; a worker, none."""
 
     class Tuner(keras_tuner.Tuner):
         def run_trial(self, trial: Any, **_: Any) -> Figures:
@@ -63,12 +67,22 @@ def run_search(
             finally:
                 gc.collect()
 
-    oracle.verbose = 0
-    try:
+    def open_books() -> tuple[keras_tuner.Oracle, Tuner]:
+        oracle = make()
         with contextlib.redirect_stdout(io.StringIO()):
-            tuner = Tuner(oracle, directory=folder.parent, project_name=folder.name)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"The search in {folder} is damaged ({error}). Delete it.") from None
+            tuner = Tuner(oracle, directory=books.parent, project_name=books.name)
+        # keras-tuner itself reloads only what a process of the same name wrote.
+        if (books / "oracle.json").exists() and not (books / f"{tuner.tuner_id}.json").exists():
+            oracle.reload()
+        oracle.verbose = 0
+        return oracle, tuner
+
+    try:
+        oracle, tuner = open_books()
+    except json.JSONDecodeError:
+        # It writes in place, so a kill can cut a file short. Its seed repeats the same trials.
+        shutil.rmtree(books)
+        oracle, tuner = open_books()
     try:
         with warnings.catch_warnings():
             # The Bayesian search's model always warns while it has few trials to go on.

@@ -3,8 +3,10 @@
 import csv
 import json
 import os
-from contextlib import ExitStack
+import shutil
+import tempfile
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +16,25 @@ import tomli_w
 from mcn_keras.data.load import DataSpec
 from mcn_keras.layers import MCNBlock
 from mcn_keras.models.files import ModelOrPath
+from mcn_keras.models.heads import in_head
 from mcn_keras.report.plots import save_trials
 from mcn_keras.training import run_folder
 from mcn_keras.training.checkpoints import replacing
 from mcn_keras.training.device import detect_device
 from mcn_keras.training.features import FeatureCache
 from mcn_keras.training.fitting import fit
+from mcn_keras.training.journal import CHECKPOINTS
 from mcn_keras.training.preparing import Request, Setup, prepare
 from mcn_keras.training.progress import Narrator
 from mcn_keras.training.recipes import PAPER_L2, make_plan
-from mcn_keras.training.settings import RECORD, Settings
+from mcn_keras.training.settings import Settings
+from mcn_keras.training.strategies import open_strategy
 from mcn_keras.tuning import oracles
 from mcn_keras.tuning.hypermodel import optimizer_space, style_space
 from mcn_keras.tuning.oracles import Figures, Values
 
 MOST_TRIALS = 10_000
-BEST, TABLE, PLOT, BOOKS = "best.toml", "trials.csv", "trials.png", "trials"
+BEST, TABLE, PLOT, BOOKS = "best.toml", "trials.csv", "trials.png", "keras_tuner"
 
 
 @dataclass(frozen=True)
@@ -64,36 +69,42 @@ def tune(
         verbose: Whether to show progress.
         **options: Fields of `Settings`. Those that are given are held fixed.
     """
+    oracles.check_tuner(tuner)
     if not 1 <= trials <= MOST_TRIALS:
         raise ValueError(f"trials must be between 1 and {MOST_TRIALS}, not {trials}.")
     say, request = Narrator(verbose), Request.read(model, data, config, options)
-    setup, device = prepare(request, say), detect_device()
+    if open_strategy(request.settings.strategy).processes > 1:
+        raise ValueError("A trial runs in one process. Spread a search with keras-tuner's chief.")
+    if request.settings.fine_tune_epochs:
+        raise ValueError("Trials do not fine-tune. Add fine_tune_epochs to the final `mcn train`.")
+    if oracles.is_worker() and not out:
+        raise ValueError("A worker needs the chief's --out.")
+    setup = prepare(request, say)
     if not len(setup.dataset.validation):
         raise ValueError("Tuning needs validation images to judge each trial by.")
-    trial = _Trials(request, setup, say)
-    objective = keras_tuner.Objective("val_accuracy", "max")
-    oracle = oracles.make_oracle(
-        tuner, trial.space, objective, trials, trial.epochs, setup.settings.seed
+    trial, objective = _Trials(request, setup, say), keras_tuner.Objective("val_accuracy", "max")
+    make = partial(
+        oracles.make_oracle,
+        tuner,
+        trial.space,
+        objective,
+        trials,
+        trial.epochs,
+        setup.settings.seed,
     )
-    description = setup.describe(device.name, "tune", tuner=tuner)
-    folder = Path(out or f"runs/tune-{setup.network.name}-{setup.dataset.name}").expanduser()
-
-    with ExitStack() as held:
-        _check_same_search(folder, description)
-        if oracles.is_worker():
-            oracles.run_search(oracle, folder / BOOKS, trial.score)
-            return Search(folder, None, [])
-        folder.mkdir(parents=True, exist_ok=True)
-        held.enter_context(run_folder.lock(folder))
-        with replacing(folder / run_folder.CONFIG) as file:
-            tomli_w.dump(description, file)
+    description = setup.describe(detect_device().name, "tune", tuner=tuner)
+    if out and oracles.is_worker():
+        run_folder.check_same(folder := Path(out).expanduser(), description)
+        with tempfile.TemporaryDirectory() as scratch:
+            oracles.run_search(make, Path(scratch) / BOOKS, partial(trial.score, folder))
+        return Search(folder, None, [])
+    name = f"tune-{setup.network.name}-{setup.dataset.name}"
+    with run_folder.claim(out, name, description, say) as folder:
         say(f"Searching over {', '.join(trial.names)}, in {folder}.")
-        try:
-            found = oracles.run_search(oracle, folder / BOOKS, trial.score)
-        except KeyboardInterrupt:
-            say(f"Stopped. Finished trials are kept in {folder}. Run the same command to go on.")
-            raise
-        return _conclude(folder, trial, found, say)
+        if not run_folder.checkpoint_files(folder):
+            shutil.rmtree(folder / BOOKS, ignore_errors=True)  # They may be another search's.
+        found = oracles.run_search(make, folder / BOOKS, partial(trial.score, folder))
+        return _conclude(folder, trial, [({}, trial.score(folder, "untuned", {})), *found], say)
 
 
 class _Trials:
@@ -104,8 +115,11 @@ class _Trials:
         self.dataset, self.quiet = setup.dataset, Narrator(False)
         plan = make_plan(setup.settings, setup.dataset, detect_device(), setup.family)
         self.epochs, self.space = plan.epochs, keras_tuner.HyperParameters()
+        say(*plan.describe(detect_device()))
         everything = keras_tuner.HyperParameters()
-        if any(isinstance(layer, MCNBlock) and layer.trainable for layer in setup.network.layers):
+        blocks = [layer for layer in setup.network.layers if isinstance(layer, MCNBlock)]
+        # Blocks that trained weights fill must keep their form.
+        if blocks and (all(map(in_head, blocks)) or not self.settings.weights):
             style_space(everything)
         optimizer_space(everything, plan.learning_rate, PAPER_L2)
         self.space.merge([x for x in everything.space if getattr(self.settings, x.name) is None])
@@ -121,8 +135,20 @@ class _Trials:
         rounded = {k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in chosen.items()}
         return replace(self.settings, epochs=values.get("tuner/epochs", self.epochs), **rounded)
 
-    def score(self, name: str, values: Values) -> Figures:
-        request = replace(self.request, settings=self.settings_for(values), dataset=self.dataset)
+    def score(self, folder: Path, name: str, values: Values) -> Figures:
+        """Trains, unless the folder has the figures for these settings already."""
+        settings = self.settings_for(values)
+        key = "_".join(str(getattr(settings, key)) for key in (*self.names, "epochs"))
+        if (path := folder / CHECKPOINTS / f"{key}.json").exists():
+            return json.loads(path.read_text(encoding="utf-8"))
+        figures = self._train(name, settings)
+        if path.parent.exists():  # A worker need not share the chief's disk.
+            with replacing(path) as file:
+                file.write(json.dumps(figures).encode())
+        return figures
+
+    def _train(self, name: str, settings: Settings) -> Figures:
+        request = replace(self.request, settings=settings, dataset=self.dataset)
         setup = prepare(request, self.quiet)
         plan = make_plan(setup.settings, self.dataset, detect_device(), setup.family)
         try:
@@ -137,29 +163,9 @@ class _Trials:
         return figures
 
 
-def _check_same_search(folder: Path, description: run_folder.Config) -> None:
-    stored = run_folder.stored_config(folder)
-    if stored is None:
-        # A worker may have started first.
-        if folder.exists() and {x.name for x in folder.iterdir() if x.name[0] != "."} - {BOOKS}:
-            raise FileExistsError(f"{folder} is not empty. Choose a new or empty folder.")
-    elif changes := run_folder.differences(*map(run_folder.identity, (stored, description))):
-        kind = "search" if stored[RECORD].get("command") == "tune" else "run"
-        raise FileExistsError(
-            f"{folder} holds a {kind} that differs from this search: {'; '.join(changes)}. Repeat "
-            "its settings to go on with it, or choose another folder."
-        )
-
-
 def _conclude(
     folder: Path, trial: _Trials, found: list[tuple[Values, Figures]], say: Narrator
 ) -> Search:
-    untuned = folder / BOOKS / "untuned.json"
-    if not untuned.exists():
-        figures = trial.score("untuned", {})
-        with replacing(untuned) as file:
-            file.write(json.dumps(figures).encode())
-    found = [({}, json.loads(untuned.read_text(encoding="utf-8"))), *found]
     settings, columns = (
         [trial.settings_for(values) for values, _ in found],
         [*trial.names, "epochs"],
