@@ -98,7 +98,7 @@ def test_doubtful_labels_are_rationed_but_an_unlearnt_class_is_not():
     confidence = np.repeat([0.001, 0.3, 0.9, 0.9, 0.9, 0.001], 20)
     sampler = Sampler(120, 10, 0, hard_share=0.35)
     shown = sampler.epoch_after(sampler.first_epoch(), confidence, labels).order
-    assert np.bincount(shown // 20).tolist()[0] == 3 and (shown >= 100).sum() == 20
+    assert np.bincount(shown // 20).tolist()[0] == 8 and (shown >= 100).sum() == 20
 
 
 @given(st.integers(1, 4), st.integers(0, 2))

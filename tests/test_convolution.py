@@ -10,6 +10,7 @@ from keras import ops
 
 from mcn_keras import MCNBlock
 from mcn_keras.layers import FastConv2D, patches, spectral
+from mcn_keras.layers.convolution import convolve
 
 
 @given(st.lists(st.tuples(st.integers(1, 6), st.integers(1, 5)), min_size=1, max_size=3))
@@ -48,6 +49,14 @@ def test_fast_conv_equals_the_stock_layer(side, policy, tolerance):
     ]
     for ours, expected in zip(*map(keras.tree.flatten, results), strict=True):
         assert_close(ours, array(expected), tolerance)
+
+
+@pytest.mark.every_backend
+@pytest.mark.parametrize("size", [(5,), (3, 4), (2, 3, 2)])
+def test_a_pointwise_convolution_in_training_is_a_product(size):
+    x, kernel, ones = normal(2, *size, 3), normal(*[1] * len(size), 3, 4, seed=1), [1] * len(size)
+    found = convolve(ops.array(x), ops.array(kernel), ones, training=True)
+    assert_close(found, reference_operator(x, kernel, np.zeros(4), ones))
 
 
 def test_one_image_is_not_worth_transforming_the_kernel_for():

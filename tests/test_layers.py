@@ -25,7 +25,7 @@ def test_groups_must_divide_the_channels():
 
 @pytest.mark.parametrize(("policy", "tolerance"), [("float32", 1e-5), ("mixed_bfloat16", 2e-2)])
 @pytest.mark.parametrize("options", [{}, {"scale": False}, {"trainable": False}])
-@pytest.mark.parametrize("shape", [(3, 2, 5, 4), (4, 1, 1, 4), (6, 4)])
+@pytest.mark.parametrize("shape", [(3, 2, 5, 4), (4, 1, 1, 4), (6, 4), (3, 5, 4), (2, 2, 3, 2, 4)])
 def test_batch_norm_equals_the_stock_layer(policy, tolerance, options, shape):
     x, cotangent, results = 2 + 3 * normal(*shape), ops.array(normal(*shape, seed=1)), []
     for kind in (BatchNorm, keras.layers.BatchNormalization):

@@ -13,7 +13,7 @@ from serving_helpers import meta_graph, needs_xla, serve
 
 import mcn_keras as mcn
 from mcn_keras.data.images import read_image
-from mcn_keras.deploy import exporting, preprocess, saved_model
+from mcn_keras.deploy import exporting, preprocess, saved_model, serving_graph
 
 NAMES = ["chat noir", "猫", "<b>"]
 
@@ -135,9 +135,22 @@ def test_signatures_have_fixed_names_and_suit_batching_and_rest(digits_run):
         }
 
 
-def test_weights_are_stored_once(model, version):
-    stored = sum(file.stat().st_size for file in (version / "variables").iterdir())
+@pytest.mark.parametrize("as_constants", [True, False])
+def test_weights_are_stored_once_and_any_batch_gets_the_models_answer(
+    as_constants, tmp_path, monkeypatch
+):
+    if not as_constants:
+        monkeypatch.setattr(serving_graph, "MOST_CONSTANT_WEIGHTS", 0)
+    model = randomize(mcn.create_model("mcn6", width=0.75))
+    assert serving_graph.has_two_paths(mcn.fold(model), views=1) == as_constants
+    version = mcn.export(model, tmp_path)
+    stored = sum(file.stat().st_size for file in version.rglob("*.*"))
     assert 0.9 < stored / (4 * model.count_params()) < 1.2
+    served = keras.layers.TFSMLayer(str(version), "serving_default")
+    images = pixels(40, 32, 32, 3).astype("float32")
+    expected = model.predict(images, verbose=0)
+    for count in (1, 31, 32, 40):
+        assert_close(served(images[:count])["probabilities"], expected[:count], 1e-4)
 
 
 def test_keras_runs_a_saved_model_as_a_layer(model, version):

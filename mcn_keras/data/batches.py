@@ -14,8 +14,8 @@ GREY, SPREAD = 120, 64
 # Added to the confidences before they are ranked, so that easy images come back now and then.
 CONFIDENCE_NOISE = 0.1
 # Below this share of its class's median confidence, an image is often mislabelled. Such images may
-# fill only a small share of an epoch.
-DOUBTFUL_BELOW, MOST_DOUBTFUL = 0.25, 0.08
+# fill only a share of an epoch.
+DOUBTFUL_BELOW, MOST_DOUBTFUL = 0.25, 0.2
 
 
 class Epoch(NamedTuple):

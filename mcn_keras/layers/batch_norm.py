@@ -12,7 +12,7 @@ class BatchNorm(keras.layers.BatchNormalization):
     """`keras.layers.BatchNormalization`, with the paper's momentum and epsilon as defaults.
 
     Keras 3 builds it from elementwise float32 operations, which TensorFlow does not fuse without
-    XLA. On 2-D feature maps this layer calls the fused kernel, several times faster on a CPU.
+    XLA. This layer calls the fused kernel, several times faster on a CPU.
     """
 
     def __init__(self, momentum: float = 0.9, epsilon: float = 1e-5, **kwargs: Any) -> None:
@@ -21,6 +21,15 @@ class BatchNorm(keras.layers.BatchNormalization):
     def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
         if mask is not None or not self._can_fuse(inputs):
             return super().call(inputs, training=training, mask=mask)
+        import tensorflow as tf
+
+        if len(inputs.shape) != 4:
+            as_map = tf.reshape(inputs, (-1, 1, 1, inputs.shape[-1]))
+            outputs = tf.reshape(self._fused(as_map, training), tf.shape(inputs))
+            return tf.ensure_shape(outputs, inputs.shape)
+        return self._fused(inputs, training)
+
+    def _fused(self, inputs: Tensor, training: bool | None) -> Tensor:
         import tensorflow as tf
 
         channels = inputs.shape[-1]
@@ -41,8 +50,7 @@ class BatchNorm(keras.layers.BatchNormalization):
     def _can_fuse(self, inputs: Tensor) -> bool:
         return (
             keras.backend.backend() == "tensorflow"
-            and len(inputs.shape) == 4
-            and self.axis in (-1, 3)
+            and self.axis in (-1, len(inputs.shape) - 1)
             and self.variable_dtype == "float32"
             and self.compute_dtype in ("float32", "bfloat16", "float16")
             and inputs.dtype == self.compute_dtype
