@@ -128,15 +128,19 @@ def test_absent_devices_are_an_error(name, config, cause, monkeypatch, tmp_path)
 def test_auto_asks_the_resolver_only_for_a_named_tpu(monkeypatch, fresh_strategies):
     asked = []
 
+    class Resolver(tf.distribute.cluster_resolver.SimpleClusterResolver):
+        def get_tpu_system_metadata(self):
+            raise tf.errors.NotFoundError(None, None, "no cores")
+
     def connect(tpu):
         asked.append(tpu)
-        return tf.distribute.cluster_resolver.SimpleClusterResolver(tf.train.ClusterSpec({}))
+        return Resolver(tf.train.ClusterSpec({}))
 
     monkeypatch.setattr(tf.distribute.cluster_resolver.TPUClusterResolver, "connect", connect)
     assert (tf_strategies.open_strategy("auto").name, asked) == ("single", [])
     monkeypatch.setenv("TPU_NAME", "local")
     # The real TPUStrategy takes that resolver, and finds no cores behind it.
-    with pytest.raises(ValueError, match=r"could not start.*TPU"):
+    with pytest.raises(ValueError, match="TPU 'local' cannot be used: no cores"):
         strategies.open_strategy("auto")
     assert asked == ["local"]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import keras
@@ -24,14 +25,13 @@ def network_function(
     if views > 1 and image_shape_of(folded) is None:
         raise ValueError(f"Test-time views need images, but the model takes {spec.shape}.")
 
+    plain = partial(serving_graph.plain_output, folded)
+    forward = serving_graph.fast_output(folded, views) if for_server else plain
+
     # One function, traced once, that all signatures and views call.
     @tf.function(autograph=False, input_signature=[tf.TensorSpec(spec.shape, spec.dtype)])
     def one_view(x: tf.Tensor) -> tf.Tensor:
-        output = (
-            serving_graph.fast_output(folded, x, views)
-            if for_server
-            else serving_graph.plain_output(folded, x)
-        )
+        output = forward(x)
         return output if kind == "values" else as_probabilities(output, kind)
 
     _refuse_xla(one_view.get_concrete_function().graph)

@@ -1,6 +1,8 @@
 """A folded model's forward pass, laid out for a server's CPU. This imports TensorFlow."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
@@ -30,24 +32,28 @@ def has_two_paths(folded: keras.Model, views: int) -> bool:
     return any_batch and _fits_constants(folded, views) and any(map(_gains, trace(folded).calls))
 
 
-def fast_output(folded: keras.Model, x: tf.Tensor, views: int) -> tf.Tensor:
+def fast_output(folded: keras.Model, views: int) -> Callable[[tf.Tensor], tf.Tensor]:
     """`plain_output`, with constant weights, and with the Fourier path for large batches."""
     if not _fits_constants(folded, views):
-        return plain_output(folded, x)
-    with tf.init_scope():
-        values = [weight.numpy() for weight in folded.weights]
-    constants = list(zip(folded.weights, map(tf.constant, values), strict=True))
+        return partial(plain_output, folded)
+    # Read while tracing, the variables would be saved beside their constants.
+    values = [weight.numpy() for weight in folded.weights]
     graph = trace(folded) if has_two_paths(folded, views) else None
-    with keras.StatelessScope(constants, initialize_variables=False):
-        if graph is None:
-            return plain_output(folded, x)
-        # A kernel that enters a branch is no longer a constant, so small batches take no branch.
-        # For a large one, that path idles on one image: oneDNN mishandles empty batches.
-        is_large = tf.shape(x)[0] >= LARGE_BATCH
-        small = plain_output(folded, x[: tf.where(is_large, 1, LARGE_BATCH)])
-        return tf.cond(
-            is_large, lambda: keras.tree.flatten(graph.replay(x, _apply))[0], lambda: small
-        )
+
+    def output(x: tf.Tensor) -> tf.Tensor:
+        constants = list(zip(folded.weights, map(tf.constant, values), strict=True))
+        with keras.StatelessScope(constants, initialize_variables=False):
+            if graph is None:
+                return plain_output(folded, x)
+            # A kernel that enters a branch is no longer a constant, so small batches take none.
+            # For a large batch, their path idles on one image: oneDNN mishandles empty ones.
+            is_large = tf.shape(x)[0] >= LARGE_BATCH
+            small = plain_output(folded, x[: tf.where(is_large, 1, LARGE_BATCH)])
+            return tf.cond(
+                is_large, lambda: keras.tree.flatten(graph.replay(x, _apply))[0], lambda: small
+            )
+
+    return output
 
 
 def _gains(call: Call) -> bool:

@@ -24,8 +24,11 @@ def open_strategy(name: str) -> Strategy:
     devices = [] if use_tpu else [device.name for device in listed("GPU") or listed("CPU")]
     name = local_choice(name, use_tpu, devices)
     if name == "tpu":
-        resolver = tf.distribute.cluster_resolver.TPUClusterResolver.connect(tpu)
-        return _Distributed(name, _for_keras(tf.distribute.TPUStrategy)(resolver))
+        try:
+            resolver = tf.distribute.cluster_resolver.TPUClusterResolver.connect(tpu)
+            return _Distributed(name, _for_keras(tf.distribute.TPUStrategy)(resolver))
+        except tf.errors.OpError as error:
+            raise ValueError(f"The TPU {tpu!r} cannot be used: {error.message}") from None
     if name == "mirrored":
         return _Distributed(name, _for_keras(tf.distribute.MirroredStrategy)(devices))
     return _Single()
