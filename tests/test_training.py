@@ -146,6 +146,16 @@ def test_fit_sees_all_images_and_then_the_hardest():
     assert history["loss"] == pytest.approx(losses, 1e-4)
 
 
+def test_only_large_data_is_trained_on_its_hardest_images():
+    small = mcn.load_dataset(small_arrays())
+    large = replace(small, train=small.train.subset(np.arange(48_000) % len(small.train)))
+    plan = make_plan(Settings("mcn_small"), large, CPU)
+    assert (plan.epochs, plan.hard_share, plan.sampler(48_000).steps_before(8)) == (8, 0.45, 775)
+    assert make_plan(Settings("mcn_small", hard_share=1), large, CPU).epochs == 4
+    assert make_plan(Settings("mcn_small"), small, CPU).hard_share == 1
+    assert make_plan(Settings("mcn_small", weights="run"), large, CPU).hard_share == 1
+
+
 def test_the_paper_recipe_has_the_authors_settings():
     dataset = mcn.load_dataset("digits", image_shape=(32, 32, 1))
     plan = make_plan(Settings(recipe="paper"), dataset, CPU, "resnext29")

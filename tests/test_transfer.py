@@ -132,7 +132,7 @@ def test_cached_features_train_the_head_as_images_do(monkeypatch, bytes_in_memor
 def test_fine_tuning_moves_kernels_but_not_the_backbones_statistics(digits_run, tmp_path):
     options = {"freeze_backbone": True, "epochs": 1, "fine_tune_epochs": 1, "validation_share": 0}
     run = mcn.train(weights=digits_run.folder, out=tmp_path, verbose=False, **options)
-    for name, same in (("stage1_conv1", False), ("stage1_conv1_bn", True), ("whiten", True)):
+    for name, same in (("stage1_conv", False), ("stage1_bn", True), ("whiten", True)):
         old, new = (
             model.get_layer(name).get_weights()[-1] for model in (digits_run.model, run.model)
         )

@@ -74,9 +74,11 @@ def _body(
             "skip_kernel_size": 1,
             "x0_kernel_size": 1,
             "activation": activation,
+            "skip_strides": 1,
+            "x0_strides": 1,
         }
         for number in range(1, (style.blocks or 1) + 1):
-            options = style.options(usual) | {"name": f"{name}_mcn{number}"}
+            options = style.options(usual | {"name": f"{name}_mcn{number}"})
             block = MCNBlock(**options, kernel_initializer=he_initializer())
             y = block(list(style.inputs(x, earlier[0], earlier[1], usual=1)))
             x = layers.Add(name=f"{name}_add{number}")([x, y])

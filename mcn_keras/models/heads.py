@@ -30,9 +30,7 @@ def in_head(layer: Any) -> bool:
     return bool(layer.name.startswith(HEAD_PREFIX))
 
 
-def wired_block(
-    taps: Sequence[Tap], name: str, style: BlockStyle, strides: int = 1, **options: Any
-) -> Tap:
+def wired_block(taps: Taps, name: str, style: BlockStyle, strides: int = 1, **options: Any) -> Tap:
     """An MCN block whose strides come from its taps, so that image sizes may be unknown."""
     x, skip, x0 = style.inputs(*taps)
     stride = x.stride * strides

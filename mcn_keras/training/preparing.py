@@ -233,4 +233,4 @@ def _with_inherited_layout(settings: Settings) -> Settings:
     stored = config or {}
     keys = ["width", *(vars(settings.style()) if stored.get("model") == settings.model else [])]
     inherited = {key: stored[key] for key in keys if key in stored}
-    return Settings(**{"width": 1.0} | inherited | settings.given())
+    return Settings.parse({"width": 1.0} | inherited | settings.given())

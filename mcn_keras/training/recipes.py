@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -14,11 +14,26 @@ from mcn_keras.training.optimizers import Muon, NesterovSGD
 from mcn_keras.training.settings import Settings
 from mcn_keras.training.strategies import open_strategy
 
-# In passes over all the images. An epoch of the hardest ones counts for its share.
-FAST_PASSES = {"mcn_small": 4.6, "mcn_fast": 9.5}
-FAST_PASSES_OTHERWISE, PASSES_FROM_WEIGHTS = 20, 10
-# On fewer images a run is short anyway, and those left out would be missed.
-HARD_SHARE, FEWEST_TO_CHOOSE_FROM = 0.45, 20_000
+
+class Pace(NamedTuple):
+    """`passes` is over all the images: an epoch of the hardest ones counts for its share."""
+
+    passes: float
+    hard_share: float = 1.0
+    rate_scale: float = 3.0
+    label_smoothing: float = 0.2
+    jitter: float = 0.0
+    side_per_shift: int = 16
+
+
+PACES = {"mcn_small": Pace(5), "mcn_fast": Pace(12)}
+PACE_OTHERWISE, PACE_FROM_WEIGHTS = Pace(20), Pace(10)
+# For training from scratch on many images, chosen on a validation split of CIFAR-10.
+LARGE_DATA = 20_000
+LARGE_DATA_PACES = {
+    "mcn_small": Pace(4.15, hard_share=0.45, rate_scale=3.8, side_per_shift=32),
+    "mcn_fast": Pace(12, hard_share=0.5, rate_scale=5.8, label_smoothing=0.3, jitter=0.2),
+}
 FINE_TUNING_RATE = 0.004
 FEWEST_STEPS, MOST_EPOCHS = 400, 40
 PAPER_EPOCHS, PAPER_L2 = 300, 3.5e-3
@@ -124,32 +139,30 @@ def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str
         most = 512 if count >= 40_000 else 256
     batch_size = min(settings.batch_size or _power_of_two(min(most, count // 20)), count)
     steps_per_epoch = count // batch_size
-    chooses = count >= FEWEST_TO_CHOOSE_FROM and not (pretrained or frozen)
-    share = settings.hard_share or (HARD_SHARE if chooses else 1.0)
-    usual = FAST_PASSES.get(
-        settings.model or "", PASSES_FROM_WEIGHTS if pretrained else FAST_PASSES_OTHERWISE
-    )
-    usual = max(usual, min(math.ceil(FEWEST_STEPS / steps_per_epoch), MOST_EPOCHS))
+    paces = LARGE_DATA_PACES if count >= LARGE_DATA and not (pretrained or frozen) else PACES
+    pace = paces.get(settings.model or "", PACE_FROM_WEIGHTS if pretrained else PACE_OTHERWISE)
+    share = settings.hard_share or pace.hard_share
+    usual = max(pace.passes, min(math.ceil(FEWEST_STEPS / steps_per_epoch), MOST_EPOCHS))
     epochs = settings.epochs or 1 + round((usual - 1) / share)
     passes = 1 + (epochs - 1) * share
     # Muon's steps add up like a random walk, so their size falls with the root of their number.
-    rate = min(0.2, 3.0 / math.sqrt(passes * steps_per_epoch))
+    rate = min(0.2, pace.rate_scale / math.sqrt(passes * steps_per_epoch))
     if pretrained and not frozen:
         rate /= 10  # Larger steps would wipe out what the weights have learnt.
     # The more often an image is seen, the more it must vary.
-    may_vary, is_short = dataset.mirror and not frozen, chooses and passes <= 6
-    shift = min(height, width) // 16 * (1 if passes <= 16 else 2)
+    side, may_vary = min(height, width), dataset.mirror and not frozen
+    shift = side // pace.side_per_shift if passes <= 16 else side // 16 * 2
     return {
         "optimizer": "muon",
         "epochs": epochs,
         "hard_share": share,
         "batch_size": batch_size,
         "learning_rate": float(f"{rate:.3g}"),
-        "label_smoothing": 0.2,
+        "label_smoothing": pace.label_smoothing,
         # Without shifts, a frozen backbone needs to see each image only once.
-        "shift": 0 if frozen else shift // 2 if is_short else shift,
-        "jitter": 0.2 if may_vary and chooses and not is_short else 0.0,
-        "cutout": min(height, width) // 16 * 6 if may_vary and passes > MOST_EPOCHS else 0,
+        "shift": 0 if frozen else shift,
+        "jitter": pace.jitter if may_vary else 0.0,
+        "cutout": side // 16 * 6 if may_vary and passes > MOST_EPOCHS else 0,
     }
 
 

@@ -132,7 +132,9 @@ class _Trials:
 
     def settings_for(self, values: Values) -> Settings:
         chosen = {name: values[name] for name in self.names if name in values}
-        rounded = {k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in chosen.items()}
+        rounded: Values = {
+            k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in chosen.items()
+        }
         return replace(self.settings, epochs=values.get("tuner/epochs", self.epochs), **rounded)
 
     def score(self, folder: Path, name: str, values: Values) -> Figures:
@@ -170,7 +172,7 @@ def _conclude(
         [trial.settings_for(values) for values, _ in found],
         [*trial.names, "epochs"],
     )
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"trial": number - 1 if number else "untuned"}
         | {key: asdict(chosen)[key] for key in columns}
         | figures
