@@ -67,6 +67,20 @@ def test_ctrl_c_saves_mid_epoch_and_the_same_call_goes_on(tmp_path, monkeypatch,
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@pytest.mark.parametrize(("epoch", "saved"), [(1, (2, 1)), (2, (3, 0))])
+def test_a_signal_between_epochs_is_heeded_and_loses_no_step(epoch, saved, tmp_path, monkeypatch):
+    def log(self, number, logs):
+        if number == epoch:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(journal.Journal, "log", log)
+    monkeypatch.setattr(journal, "MOST_TIME_ON_CHECKPOINTS", 1e-9)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path)
+    progress = checkpoints.Checkpoint.read(tmp_path / "checkpoints" / "stage1.npz").progress
+    assert (progress.epoch.number, progress.step) == saved
+
+
 def own_model():
     keras.utils.set_random_seed(1)
     parts = [keras.layers.Conv2D(256, 3, 2), keras.layers.GlobalAveragePooling2D()]

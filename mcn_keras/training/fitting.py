@@ -119,17 +119,22 @@ class _Loop:
             self._check_finite(tally.means(progress.sums))
             logs = self._end_epoch() if progress.step == stepper.sampler.steps_in(epoch) else None
             if journal:
-                stop = max(stepper.strategy.gather(journal.signal))
                 is_last = progress.epoch.number == stepper.plan.epochs
-                if stop or is_last or journal.is_due(at_epoch_end=bool(logs)):
-                    journal.save(progress, stepper.snapshot())
-                if logs:
-                    journal.log(self.first_epoch + epoch, logs)
+                self._save_or_stop(journal, is_last or journal.is_due(at_epoch_end=bool(logs)))
+            if logs and journal:
+                journal.log(self.first_epoch + epoch, logs)
             if logs:
                 self.listeners.on_epoch_end(self.first_epoch + epoch, logs)
-            # A lone process also heeds a signal that came while it was writing.
-            if journal and (stop := stop or (0 if meets else journal.signal)):
-                end_by(stop)
+        if journal:
+            # A signal may have come during the last checkpoint.
+            self._save_or_stop(journal, due=False)
+
+    def _save_or_stop(self, journal: Journal, due: bool) -> None:
+        stop = max(self.stepper.strategy.gather(journal.signal))
+        if stop or due:
+            journal.save(self.progress, self.stepper.snapshot())
+        if stop:
+            end_by(stop)
 
     def _end_epoch(self) -> dict[str, float]:
         stepper, progress = self.stepper, self.progress
