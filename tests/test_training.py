@@ -146,6 +146,32 @@ def test_fit_sees_all_images_and_then_the_hardest():
     assert history["loss"] == pytest.approx(losses, 1e-4)
 
 
+@pytest.mark.every_backend
+def test_distillation_mixes_in_each_images_last_answer_ever_more():
+    dataset = mcn.load_dataset(small_arrays(), validation_share=0)
+    images = keras.Input((8, 8, 3))
+    dense = keras.layers.Dense(3, kernel_initializer="zeros", bias_initializer="normal")
+    blank = keras.layers.Flatten()(keras.layers.Rescaling(0)(images))
+    model = keras.Model(images, keras.layers.Activation("softmax")(dense(blank)))
+    options = {"epochs": 3, "batch_size": 12, "label_smoothing": 0.1, "distillation": 0.9}
+    plan = make_plan(Settings(recipe="paper", weight_decay=0.0, **options), dataset, CPU)
+    plan = replace(plan, optimizer="sgd_by_tenths", learning_rate=1.0)
+    bias, velocity, last = dense.get_weights()[1].astype(float), 0, np.zeros((36, 3))
+    fitting.fit(model, dataset, plan)
+    sampler = plan.sampler(36)
+    epoch = sampler.first_epoch()
+    for step in range(9):
+        rows, answer = epoch.order.reshape(3, 12)[step % 3], np.exp(bias) / np.exp(bias).sum()
+        share = 0.1 * step * (step >= 3)
+        wanted = (1 - share) * (0.9 * np.eye(3)[dataset.train.labels[rows]] + 0.1 / 3)
+        gradient, last[rows] = answer - (wanted + share * last[rows]).mean(axis=0), answer
+        velocity = 0.9 * velocity + gradient
+        bias = bias - 0.1 ** ((step >= 6) + (step >= 8)) * (gradient + 0.9 * velocity)
+        if step % 3 == 2:
+            epoch = sampler.epoch_after(epoch, None, None)
+    np.testing.assert_allclose(dense.get_weights()[1], bias, atol=1e-5)
+
+
 def test_only_large_data_is_trained_on_its_hardest_images():
     small = mcn.load_dataset(small_arrays())
     large = replace(small, train=small.train.subset(np.arange(48_000) % len(small.train)))

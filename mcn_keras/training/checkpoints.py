@@ -25,6 +25,7 @@ class Progress:
 
     epoch: Epoch
     confidence: np.ndarray
+    answers: np.ndarray
     step: int = 0
     sums: np.ndarray = field(default_factory=lambda: np.zeros(3))
     history: History = field(default_factory=dict)
@@ -53,6 +54,7 @@ class Checkpoint:
                 order=epoch.order,
                 mirrored=epoch.mirrored,
                 confidence=progress.confidence,
+                answers=progress.answers,
                 sums=progress.sums,
             )
 
@@ -62,9 +64,8 @@ class Checkpoint:
             with np.load(path, allow_pickle=False) as stored:
                 facts = json.loads(stored["facts"].item())
                 epoch = Epoch(facts["epoch"], stored["order"], stored["mirrored"])
-                progress = Progress(
-                    epoch, stored["confidence"], facts["step"], stored["sums"], facts["history"]
-                )
+                memory = stored["confidence"], stored["answers"]
+                progress = Progress(epoch, *memory, facts["step"], stored["sums"], facts["history"])
                 variables = {name: stored[f"arr_{i}"] for i, name in enumerate(facts["variables"])}
                 return cls(progress, variables, facts["seconds"])
         except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:

@@ -12,7 +12,7 @@ from mcn_keras.data import Dataset
 from mcn_keras.data.batches import drawn_images
 from mcn_keras.models.precision import computing_in
 from mcn_keras.training import tally
-from mcn_keras.training.checkpoints import Checkpoint, History, Progress, assign, changing_variables
+from mcn_keras.training.checkpoints import History, Progress, assign, changing_variables
 from mcn_keras.training.features import FeatureCache, cut_at_frozen
 from mcn_keras.training.journal import Journal
 from mcn_keras.training.recipes import Plan
@@ -42,29 +42,31 @@ def fit(
     `journal`, training goes on from its checkpoint. `callbacks` hear of steps and epochs.
     """
     checkpoint = journal.next_stage(first_epoch) if journal else None
-    if not (checkpoint and checkpoint.progress.epoch.number == plan.epochs):
-        with computing_in(plan.precision, model), ExitStack() as stack:
-            stepper = make_stepper(model, dataset, plan, cache)
-            progress = checkpoint.progress if checkpoint else start_of(stepper)
-            if checkpoint:
-                stepper.restore(checkpoint.variables)
-            done = stepper.sampler.steps_before(progress.epoch.number) + progress.step
-            params = {
-                "epochs": first_epoch + plan.epochs,
-                "steps": stepper.sampler.steps_before(plan.epochs) - done,
-            }
-            listeners = keras.callbacks.CallbackList(list(callbacks), **params)
-            listeners.on_train_begin()
-            stack.callback(listeners.on_train_end)
-            if journal:
-                stack.enter_context(handling(journal.defer))
-            if journal and checkpoint:
-                place = f"epoch {first_epoch + progress.epoch.number + 1}, step {progress.step + 1}"
-                journal.say(f"Resuming at {place}.")
-            _Loop(stepper, progress, listeners, journal, first_epoch, validate_once).run()
-            checkpoint = Checkpoint(progress, stepper.snapshot(), 0)
-    assign(changing_variables(model, model), checkpoint.variables)
-    return checkpoint.progress.history
+    if checkpoint and checkpoint.progress.epoch.number == plan.epochs:
+        assign(changing_variables(model, model), checkpoint.variables)
+        return checkpoint.progress.history
+    with computing_in(plan.precision, model), ExitStack() as stack:
+        stepper = make_stepper(model, dataset, plan, cache)
+        progress = checkpoint.progress if checkpoint else start_of(stepper)
+        if checkpoint:
+            stepper.restore(checkpoint.variables)
+        done = stepper.sampler.steps_before(progress.epoch.number) + progress.step
+        params = {
+            "epochs": first_epoch + plan.epochs,
+            "steps": stepper.sampler.steps_before(plan.epochs) - done,
+        }
+        listeners = keras.callbacks.CallbackList(list(callbacks), **params)
+        listeners.on_train_begin()
+        stack.callback(listeners.on_train_end)
+        if journal:
+            stack.enter_context(handling(journal.defer))
+        if journal and checkpoint:
+            place = f"epoch {first_epoch + progress.epoch.number + 1}, step {progress.step + 1}"
+            journal.say(f"Resuming at {place}.")
+        _Loop(stepper, progress, listeners, journal, first_epoch, validate_once).run()
+        values = stepper.snapshot()
+    assign(changing_variables(model, model), values)
+    return progress.history
 
 
 def make_stepper(
@@ -90,9 +92,9 @@ def make_stepper(
 
 
 def start_of(stepper: Stepper) -> Progress:
-    return Progress(
-        stepper.sampler.first_epoch(), np.full(stepper.sampler.count, UNSEEN, "float32")
-    )
+    count, classes = stepper.sampler.count, stepper.tally.answers.shape[1]
+    confidence, answers = np.full(count, UNSEEN, "float32"), np.zeros((count, classes), "float32")
+    return Progress(stepper.sampler.first_epoch(), confidence, answers)
 
 
 class _Loop:

@@ -21,9 +21,9 @@ class Pace(NamedTuple):
     passes: float
     hard_share: float = 1.0
     rate_scale: float = 3.0
-    label_smoothing: float = 0.2
     jitter: float = 0.0
     side_per_shift: int = 16
+    distillation: float = 0.0
 
 
 PACES = {"mcn_small": Pace(5), "mcn_fast": Pace(12)}
@@ -31,10 +31,12 @@ PACE_OTHERWISE, PACE_FROM_WEIGHTS = Pace(20), Pace(10)
 # For training from scratch on many images, chosen on a validation split of CIFAR-10.
 LARGE_DATA = 20_000
 LARGE_DATA_PACES = {
-    "mcn_small": Pace(4.15, hard_share=0.45, rate_scale=3.8, side_per_shift=32),
-    "mcn_fast": Pace(12, hard_share=0.5, rate_scale=5.8, label_smoothing=0.3, jitter=0.2),
+    "mcn_small": Pace(3.8, hard_share=0.4, rate_scale=3.8, side_per_shift=32, distillation=0.5),
+    "mcn_fast": Pace(12.5, hard_share=0.5, rate_scale=5.8, jitter=0.2, distillation=0.7),
 }
 FINE_TUNING_RATE = 0.004
+# Each step passes over them all, and positions must be exact in float32.
+MOST_ANSWERS = 2**25
 FEWEST_STEPS, MOST_EPOCHS = 400, 40
 PAPER_EPOCHS, PAPER_L2 = 300, 3.5e-3
 
@@ -58,6 +60,7 @@ class Plan:
     weight_decay: float = 0.0
     jitter: float = 0.0
     hard_share: float = 1.0
+    distillation: float = 0.0
     strategy: str = "single"
     sync_batch_norm: bool = False
 
@@ -112,7 +115,16 @@ def make_plan(settings: Settings, dataset: Dataset, device: Device, family: str 
             raise ValueError(
                 f"{key}={values[key]} is too much for images of {dataset.image_shape}."
             )
+    if values.get("distillation") and _answers(dataset) > MOST_ANSWERS:
+        raise ValueError(
+            f"distillation keeps a probability for each image and class, at most {MOST_ANSWERS:,}. "
+            f"This data has {_answers(dataset):,}."
+        )
     return Plan(**values)
+
+
+def _answers(dataset: Dataset) -> int:
+    return len(dataset.train) * len(dataset.class_names)
 
 
 def _paper_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str, Any]:
@@ -120,6 +132,8 @@ def _paper_choices(settings: Settings, dataset: Dataset, family: str) -> dict[st
     if family == "depth_study":
         # The paper names no optimizer here. Its rate suits Adam, which the authors' script lists.
         return shared | {"optimizer": "adam", "epochs": 250, "learning_rate": 1e-4}
+    if family == "locality":
+        return shared | {"optimizer": "sgd_by_tenths", "epochs": 60, "learning_rate": 0.1}
     return shared | {
         "optimizer": "sgd",
         "epochs": PAPER_EPOCHS,
@@ -156,9 +170,10 @@ def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str
         "optimizer": "muon",
         "epochs": epochs,
         "hard_share": share,
+        "distillation": pace.distillation if _answers(dataset) <= MOST_ANSWERS // 4 else 0.0,
         "batch_size": batch_size,
         "learning_rate": float(f"{rate:.3g}"),
-        "label_smoothing": pace.label_smoothing,
+        "label_smoothing": 0.2,
         # Without shifts, a frozen backbone needs to see each image only once.
         "shift": 0 if frozen else shift,
         "jitter": pace.jitter if may_vary else 0.0,
@@ -175,6 +190,7 @@ def fine_tuning_plan(first: Plan, epochs: int, dataset: Dataset) -> Plan:
         optimizer="muon",
         epochs=epochs,
         hard_share=1.0,
+        distillation=0.0,
         batch_size=max(size - size % replicas, replicas),
         learning_rate=FINE_TUNING_RATE,
         shift=min(height, width) // 16,
@@ -203,6 +219,13 @@ def _unscaled_optimizer(plan: Plan, steps: int) -> keras.optimizers.Optimizer:
         drops = np.linspace(20, 280, 10).astype(int) * steps / PAPER_EPOCHS
         rates = [plan.learning_rate * 0.7**drop for drop in range(11)]
         boundaries = [math.ceil(step) - 1 for step in drops]
+        return NesterovSGD(
+            schedules.PiecewiseConstantDecay(boundaries, rates), l2=plan.weight_decay
+        )
+    if plan.optimizer == "sgd_by_tenths":
+        # Poggio et al. drop the rate after 40 and 50 of their 60 epochs.
+        boundaries = [math.ceil(steps * sixths / 6) - 1 for sixths in (4, 5)]
+        rates = [plan.learning_rate / 10**drop for drop in range(3)]
         return NesterovSGD(
             schedules.PiecewiseConstantDecay(boundaries, rates), l2=plan.weight_decay
         )

@@ -33,6 +33,7 @@ RANGES = {
     "cutout": (0, 2048),
     "jitter": (0, 1),
     "hard_share": (0.05, 1),
+    "distillation": (0, 0.95),
     "validation_share": (0, 0.9),
 }
 # The table of config.toml that describes a run, and sets nothing.
@@ -62,6 +63,8 @@ class Settings:
         flip: Whether training images are mirrored. Default: only colour images.
         hard_share: The share of the images that each epoch after the first shows: those that the
             model was least sure of.
+        distillation: The share of an image's target that is the model's own last answer for it,
+            at the end of training. It rises from 0.
         validation_share: The share of the training split to validate on.
         strategy: `auto`, `single`, `mirrored`, `multi-worker` or `tpu`. `batch_size` is global.
         sync_batch_norm: Whether TensorFlow's replicas normalise over the global batch, as JAX's
@@ -94,6 +97,7 @@ class Settings:
     jitter: float | None = None
     flip: bool | None = None
     hard_share: float | None = None
+    distillation: float | None = None
     validation_share: float | None = None
     precision: str | None = None
     jit_compile: bool | None = None

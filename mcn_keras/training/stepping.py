@@ -42,8 +42,9 @@ class Stepper:
         with self.strategy.scope():
             alone = self.strategy.name == "single"
             self.model = to_logits if alone else _replicated(to_logits, plan.sync_batch_norm)
-            images = len(dataset.train) if plan.hard_share < 1 else 0
-            self.tally = tally.Tally(images, plan.label_smoothing)
+            images = len(dataset.train) if plan.hard_share < 1 or plan.distillation else 0
+            classes = len(dataset.class_names) if plan.distillation else 0
+            self.tally = tally.Tally(images, classes, plan.label_smoothing)
             optimizer = make_optimizer(plan, self.sampler.steps_before(plan.epochs))
             self.model.compile(
                 optimizer,
@@ -76,7 +77,12 @@ class Stepper:
 
         def batch_at(step: int, rows: slice) -> Any:
             draw = self.sampler.draw(epoch, step, rows)
-            return self.training_inputs(draw), tally.targets(labels, draw.positions)
+            targets = tally.targets(labels, draw.positions)
+            if self.plan.distillation:
+                done = self.sampler.steps_before(epoch.number) + step
+                share = self.plan.distillation * done / self.sampler.steps_before(self.plan.epochs)
+                targets = tally.with_answers(targets, share * progress.answers[draw.positions])
+            return self.training_inputs(draw), targets
 
         # Processes that paused on their own would do so at different steps.
         watcher = _Watcher(should_pause if self.strategy.processes == 1 else None, callbacks)
@@ -92,9 +98,10 @@ class Stepper:
             self._share_statistics()
         progress.step += watcher.steps
         progress.sums = progress.sums + self.tally.sums.numpy()
-        if self.plan.hard_share < 1:
+        if self.tally.confidence.shape[0]:
             seen = epoch.order[steps.start * size : progress.step * size]
             progress.confidence[seen] = self.tally.confidence.numpy()[seen]
+            progress.answers[seen] = self.tally.answers.numpy()[seen]
 
     def _share_statistics(self) -> None:
         """Each replica keeps its own moving statistics. The first one's are the model's."""
