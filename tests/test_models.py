@@ -6,6 +6,8 @@ import pytest
 from helpers import array, assert_close, gradients, pixels, randomize
 
 import mcn_keras as mcn
+from mcn_keras.models.graph import trace
+from mcn_keras.models.heads import in_head
 
 FAMILIES = ["mcn_small", "mcn8", "baseline7", "vgg19_mcn", "resnet18_conv", "resnext29_mcn"]
 
@@ -21,7 +23,8 @@ def tiny(name, **options):
 def test_names():
     heads = [f"{b}{h}" for b in ("vgg19", "resnet18", "resnext29") for h in ("", "_conv", "_mcn")]
     depths = [f"{kind}{depth}" for kind in ("mcn", "baseline") for depth in range(6, 12)]
-    assert sorted(mcn.list_models()) == sorted([*heads, *depths, "mcn_small", "mcn_fast"])
+    local = [f"locality_{kind}" for kind in ("shared", "unshared", "dense2", "dense5")]
+    assert sorted(mcn.list_models()) == sorted([*heads, *depths, *local, "mcn_small", "mcn_fast"])
     assert mcn.list_models("resnet*") == ["resnet18", "resnet18_conv", "resnet18_mcn"]
     with pytest.raises(ValueError, match="Did you mean 'resnet18_mcn'"):
         mcn.create_model("ResNet18-mcn")
@@ -163,3 +166,20 @@ def test_a_style_can_drop_the_exp_branch_and_needs_blocks():
     )
     with pytest.raises(ValueError, match="baseline6 has no MCN blocks, so gamma_scale"):
         mcn.create_model("baseline6", width=0.1, style=style)
+
+
+@pytest.mark.parametrize("family", ["vgg19", "resnet18", "resnext29"])
+def test_the_control_with_taps_reads_what_the_blocks_read_and_is_as_large(family):
+    blocks = mcn.create_model(f"{family}_mcn", width=1 / 8)
+    control = mcn.create_model(f"{family}_conv", width=1 / 8, style=mcn.BlockStyle(taps=3))
+
+    def taps_of(model):
+        graph = trace(model)
+        read = [x for call in graph.calls if in_head(call.operation) for x in call.inputs]
+        return {layer.name for x in read if not in_head(layer := graph.producer(x).operation)}
+
+    def head_size(model):
+        return sum(trainable(layer) for layer in model.layers if in_head(layer))
+
+    assert taps_of(control) == taps_of(blocks) and len(taps_of(control)) == 3
+    assert head_size(control) == pytest.approx(head_size(blocks), rel=0.03)

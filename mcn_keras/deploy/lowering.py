@@ -5,9 +5,18 @@ from typing import Any, cast
 
 import keras
 import numpy as np
-from keras import KerasTensor, layers
+from keras import KerasTensor, layers, ops
 
-from mcn_keras.layers import BatchNorm, FastConv2D, GroupedConv2D, MCNBlock, NamedClasses
+from mcn_keras.layers import (
+    BatchNorm,
+    FastConv2D,
+    GraphLevel,
+    GroupedConv2D,
+    LocallyConnected1D,
+    LocallyConnected2D,
+    MCNBlock,
+    NamedClasses,
+)
 from mcn_keras.layers.activations import EXACT_EXPONENT
 from mcn_keras.layers.geometry import half_padding, matches_same_padding
 from mcn_keras.models.graph import set_weights
@@ -82,6 +91,40 @@ def _stock_parent(layer: BatchNorm | FastConv2D, x: KerasTensor) -> KerasTensor:
 
 def _activation(layer: NamedClasses, x: KerasTensor) -> KerasTensor:
     return layers.Activation(layer.activation, name=layer.name)(x)
+
+
+def _locally_connected(
+    layer: LocallyConnected1D | LocallyConnected2D, x: KerasTensor
+) -> KerasTensor:
+    kernel, *bias = layer.get_weights()
+    shape = layer.compute_output_shape(x.shape)[1:]
+    is_first = layer.data_format == "channels_first"
+    bias = [
+        b.reshape(layer.filters, -1).T if is_first else b.reshape(-1, layer.filters) for b in bias
+    ]
+    x = _unshared(
+        _gathered(layers.Flatten(**CHANNELS_LAST)(x), layer.windows), [kernel, *bias], layer.name
+    )
+    x = layers.Reshape(shape)(layers.Permute((2, 1))(x) if is_first else x)
+    return layers.Activation(layer.activation)(x)
+
+
+def _graph_level(layer: GraphLevel, x: KerasTensor) -> KerasTensor:
+    first, bias, second, offset = map(ops.convert_to_numpy, layer.node_weights())
+    x = _unshared(_gathered(x, layer.windows), [first, bias], f"{layer.name}_units")
+    x = _unshared(layers.Activation(layer.activation)(x), [second[..., None], offset], layer.name)
+    return layers.Flatten(**CHANNELS_LAST)(x)
+
+
+def _gathered(x: KerasTensor, windows: np.ndarray) -> KerasTensor:
+    return ops.take(ops.pad(x, ((0, 0), (0, 1))), windows, axis=1)
+
+
+def _unshared(x: KerasTensor, weights: list[np.ndarray], name: str) -> KerasTensor:
+    places, _, filters = weights[0].shape
+    bias_axes = "pf" if len(weights) > 1 else None
+    layer = layers.EinsumDense("bpk,pkf->bpf", (places, filters), bias_axes=bias_axes, name=name)
+    return _with_weights(layer, x, weights)
 
 
 def _our_grouped(layer: GroupedConv2D, x: KerasTensor) -> KerasTensor:
@@ -169,6 +212,9 @@ REWRITES: dict[type, Any] = {
     BatchNorm: _stock_parent,
     FastConv2D: _stock_parent,
     NamedClasses: _activation,
+    LocallyConnected1D: _locally_connected,
+    LocallyConnected2D: _locally_connected,
+    GraphLevel: _graph_level,
     GroupedConv2D: _our_grouped,
     **dict.fromkeys((layers.Conv1D, layers.Conv2D, layers.Conv3D), _stock_grouped),
 }

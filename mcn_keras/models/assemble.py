@@ -10,7 +10,7 @@ from keras import KerasTensor
 
 from mcn_keras.layers import MCNBlock
 from mcn_keras.models import heads
-from mcn_keras.models.style import USUAL, BlockStyle
+from mcn_keras.models.style import ALL_TAPS, USUAL, BlockStyle
 from mcn_keras.models.transfer import Trained, Weights, copy_weights, means_imagenet, open_weights
 
 MAX_WIDTH = 16
@@ -21,7 +21,8 @@ class ModelOptions(TypedDict, total=False):
 
     Attributes:
         include_top: Whether to end in a classifier. Default `True`.
-        weights: `None`, or a `.keras` or `.weights.h5` file, or for ResNet18 `"imagenet"`.
+        weights: `None`, or a `.keras` or `.weights.h5` file, or an `hf://` address; for
+            ResNet18 `"imagenet"`; for `mcn_small` and `mcn_fast` `"cifar10"`.
         input_tensor: A Keras tensor to build on, in place of a new input.
         input_shape: `(height, width, channels)`; sizes may be `None`. Default: that of
             `weights`, or `(32, 32, 3)`.
@@ -72,7 +73,7 @@ def assemble(
     if means_imagenet(weights):
         raise ValueError(f"ImageNet weights exist for the resnet18 family only, not {name}.")
 
-    source = open_weights(weights) if weights and not is_weights_file(weights) else None
+    source = open_weights(weights, name) if weights and not is_weights_file(weights) else None
     if source:
         if not class_names and classes in (None, source.classes):
             classes, class_names = source.classes, source.class_names
@@ -88,7 +89,8 @@ def assemble(
         x = heads.classifier(x, classes, classifier_activation, class_names)
     inputs = keras.utils.get_source_inputs(images)
     model = keras.Model(inputs[0] if len(inputs) == 1 else inputs, x, name=name)
-    if style != USUAL and not any(isinstance(layer, MCNBlock) for layer in model.layers):
+    needs_blocks = style != USUAL and not (style == ALL_TAPS and name.endswith("_conv"))
+    if needs_blocks and not any(isinstance(layer, MCNBlock) for layer in model.layers):
         given = [key for key, value in vars(style).items() if value is not None]
         raise ValueError(f"{name} has no MCN blocks, so {', '.join(given)} cannot be set.")
 

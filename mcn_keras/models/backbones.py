@@ -47,7 +47,7 @@ def ResNet18(
     """
     name, weights = _name("resnet18", head), options.get("weights")
     if weights and not is_weights_file(weights):
-        options["weights"] = trained = open_weights(weights)
+        options["weights"] = trained = open_weights(weights, name)
         stem = stem or ("imagenet" if trained.has_imagenet_stem else "cifar")
     if stem not in (None, "cifar", "imagenet"):
         raise ValueError(f'`stem` must be "cifar" or "imagenet". Received: {stem=}')

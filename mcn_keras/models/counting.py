@@ -3,8 +3,10 @@
 import math
 
 import keras
+import numpy as np
 
-from mcn_keras.models.graph import trace
+from mcn_keras.layers import LocallyConnected1D, LocallyConnected2D
+from mcn_keras.models.graph import Call, trace
 
 
 def count_parameters(weights: list[keras.Variable]) -> int:
@@ -12,11 +14,20 @@ def count_parameters(weights: list[keras.Variable]) -> int:
     return sum(math.prod(w.shape) for w in weights if not w.name.startswith("moving_"))
 
 
+def count_nonzero_parameters(weights: list[keras.Variable]) -> int:
+    return sum(np.count_nonzero(w.numpy()) for w in weights if not w.name.startswith("moving_"))
+
+
 def count_multiply_adds(model: keras.Model) -> int:
     """Those of the convolutions and dense layers on one input, computed directly."""
     return sum(
-        math.prod(call.output.shape[1:-1]) * math.prod(weight.shape)
+        _uses(call) * math.prod(weight.shape)
         for call in trace(model).calls
         for weight in getattr(call.operation, "weights", [])
         if weight.name.endswith("kernel")
     )
+
+
+def _uses(call: Call) -> int:
+    is_unshared = isinstance(call.operation, LocallyConnected1D | LocallyConnected2D)
+    return 1 if is_unshared else math.prod(call.output.shape[1:-1])

@@ -18,6 +18,7 @@ ModelOrPath: TypeAlias = keras.Model | str | os.PathLike[str]
 # A model of stock layers has no layer to hold its class names, so they travel beside it.
 NAMES_MEMBER = "assets/class_names.json"
 CONFIG_MEMBER = "config.json"
+HUB = "hf://"
 # Arguments that Keras 3.13 rejects, with the defaults at which they can go unsaid.
 NEWER_DEFAULTS = (
     ("input_axes", None),
@@ -38,16 +39,13 @@ def class_names_of(model: keras.Model) -> tuple[str, ...] | None:
 
 
 def load_model(model: ModelOrPath) -> keras.Model:
-    """Opens a `.keras` file or a run folder in Keras's safe mode. A model passes through."""
+    """Opens a `.keras` file, a run folder or an `hf://` address in Keras's safe mode."""
     if isinstance(model, keras.Model):
         return model
-    path = _model_file(Path(model).expanduser())
+    is_remote = isinstance(model, str) and model.startswith(HUB)
+    path = _download(str(model)) if is_remote else _model_file(Path(model).expanduser())
     try:
-        with zipfile.ZipFile(path) as archive:
-            # Keras reads weights straight from the archive, without checking its checksums.
-            if damaged := archive.testzip():
-                raise zipfile.BadZipFile(f"{damaged} fails its checksum")
-            names = archive.read(NAMES_MEMBER) if NAMES_MEMBER in archive.namelist() else None
+        names = None if path.is_dir() else _check_archive(path)
         loaded = keras.models.load_model(path, compile=False, safe_mode=True)
     except PermissionError:
         raise
@@ -62,6 +60,39 @@ def load_model(model: ModelOrPath) -> keras.Model:
     if names:
         loaded.class_names = tuple(json.loads(names))
     return loaded
+
+
+def _check_archive(path: Path) -> bytes | None:
+    """Returns the class names that travel beside the model, if any do."""
+    with zipfile.ZipFile(path) as archive:
+        # Keras reads weights straight from the archive, without checking its checksums.
+        if damaged := archive.testzip():
+            raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+        return archive.read(NAMES_MEMBER) if NAMES_MEMBER in archive.namelist() else None
+
+
+def _download(address: str) -> Path:
+    """The named `.keras` file; or else `model.keras`, or the files of `model.save("hf://...")`."""
+    from huggingface_hub import snapshot_download
+
+    parts = address.removeprefix(HUB).strip("/").split("/")
+    repository, file = "/".join(parts[:2]), "/".join(parts[2:])
+    if len(parts) < 2 or ".." in parts or (file and not file.endswith(".keras")):
+        raise ValueError(f"{address} must be hf://OWNER/NAME or hf://OWNER/NAME/FILE.keras.")
+    unzipped = [CONFIG_MEMBER, "metadata.json", "model.weights.h5"]
+    try:
+        wanted = [file] if file else ["model.keras", *unzipped]
+        folder = Path(snapshot_download(repository, allow_patterns=wanted))
+    except Exception as error:
+        raise OSError(
+            f"{address} could not be downloaded ({type(error).__name__}). Check its name, and "
+            "that you are online and, for a private model, logged in."
+        ) from error
+    if (path := folder / (file or "model.keras")).is_file():
+        return path
+    if not file and all((folder / name).is_file() for name in unzipped):
+        return folder
+    raise FileNotFoundError(f"{HUB}{repository} holds no {file or 'Keras model'}.")
 
 
 def save_model(model: keras.Model, path: Path) -> None:

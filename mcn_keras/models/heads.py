@@ -58,17 +58,39 @@ def _blocks(
 def paper_head(
     head: str, taps: Taps, linear_filters: int, max_filters: int, style: BlockStyle
 ) -> KerasTensor:
-    """The authors' two layers, `"mcn"` or `"conv"`, of which the second strides."""
+    """The authors' two layers, `"mcn"` or `"conv"`, of which the second strides.
+
+    With `style.taps`, the convolutions read what the blocks read, and have as many weights.
+    """
     if head == "mcn":
-        filters = {"linear_filters": linear_filters, "max_filters": max_filters}
-        return _blocks(
-            taps,
-            [filters] * ((style.blocks or 2) - 1) + [filters | {"strides": 2}],
-            HEAD_PREFIX,
-            style,
-        )
-    x = conv_norm_relu(taps[0].tensor, linear_filters + max_filters, f"{HEAD_PREFIX}conv1")
-    return conv_norm_relu(x, linear_filters + max_filters, f"{HEAD_PREFIX}conv2", strides=2)
+        form = {"linear_filters": linear_filters, "max_filters": max_filters}
+        forms = [form] * ((style.blocks or 2) - 1) + [form | {"strides": 2}]
+        return _blocks(taps, forms, HEAD_PREFIX, style)
+    filters = linear_filters + max_filters
+    if not style.taps:
+        x = conv_norm_relu(taps[0].tensor, filters, f"{HEAD_PREFIX}conv1")
+        return conv_norm_relu(x, filters, f"{HEAD_PREFIX}conv2", strides=2)
+    deep, middle, early = (tap.tensor.shape[-1] for tap in taps)
+    budget = (deep + filters) * filters + (middle + deep + 2 * early) * max_filters
+    filters = _filters_for(9 * budget, 9 * (2 * deep + middle + 2 * early))
+    stride = taps[0].stride
+    first = _summed([(tap, 3) for tap in taps], filters, stride, f"{HEAD_PREFIX}conv1")
+    reads = [(tap, 3) for tap in (Tap(first, stride), taps[0], taps[2])]
+    return _summed(reads, filters, 2 * stride, f"{HEAD_PREFIX}conv2")
+
+
+def _filters_for(budget: int, fan_in: int) -> int:
+    """With which `fan_in` weights a filter, and a square 3x3 convolution, use up the budget."""
+    return max(round((math.sqrt(fan_in**2 + 36 * budget) - fan_in) / 18), 1)
+
+
+def _summed(reads: Sequence[tuple[Tap, int]], filters: int, stride: int, name: str) -> KerasTensor:
+    """One convolutional layer that reads several maps, each with a kernel size of its own."""
+    parts = [
+        conv(tap.tensor, filters, f"{name}_{number}", size, stride // tap.stride)
+        for number, (tap, size) in enumerate(reads, start=1)
+    ]
+    return norm_relu(layers.Add(name=name)(parts) if len(parts) > 1 else parts[0], name)
 
 
 def transfer_head(
@@ -76,8 +98,8 @@ def transfer_head(
 ) -> KerasTensor:
     """Our head for a trained backbone, whose `skip` and `x0` are at most twice the size of `x`.
 
-    `head` is `"mcn"`, or a control with as many weights: `"conv"`, two convolutions of `x`, or
-    `"conv_taps"`, two convolutions fed all three taps.
+    `head` is `"mcn"`, or `"conv"`, a control with as many weights: two convolutions of `x`, or
+    with `style.taps` of all three taps.
     """
     # Backbones' activations come in any scale, and `exp` needs a known one.
     x, skip, x0 = (
@@ -95,15 +117,11 @@ def transfer_head(
 
     deep, middle, early = (tap.tensor.shape[-1] for tap in (x, skip, x0))
     budget = deep * (filters + lower) + 9 * (middle + 2 * early) * lower + 9 * filters**2
-    reads = [(x, 3)] if head == "conv" else [(x, 1), (skip, 3), (x0, 3)]
-    fan_in = sum(tap.tensor.shape[-1] * size**2 for tap, size in reads)
-    filters = round((math.sqrt(fan_in**2 + 36 * budget) - fan_in) / 18)
-    parts = [
-        conv(tap.tensor, filters, f"{prefix}conv1_{number}", size, x.stride // tap.stride)
-        for number, (tap, size) in enumerate(reads, start=1)
-    ]
-    total = layers.Add(name=f"{prefix}conv1")(parts) if len(parts) > 1 else parts[0]
-    return conv_norm_relu(norm_relu(total, f"{prefix}conv1"), filters, f"{prefix}conv2")
+    reads = [(x, 1), (skip, 3), (x0, 3)] if style.taps else [(x, 3)]
+    filters = _filters_for(budget, sum(tap.tensor.shape[-1] * size**2 for tap, size in reads))
+    return conv_norm_relu(
+        _summed(reads, filters, x.stride, f"{prefix}conv1"), filters, f"{prefix}conv2"
+    )
 
 
 def default_filters(x: KerasTensor) -> int:

@@ -11,6 +11,7 @@ from mcn_keras.models.assemble import ModelOptions
 from mcn_keras.models.backbones import VGG19, ResNet18, ResNeXt29
 from mcn_keras.models.depth_study import LAYERS_PER_STAGE, MCN, Baseline
 from mcn_keras.models.fast import MCNFast, MCNSmall
+from mcn_keras.models.locality import KINDS, Locality
 from mcn_keras.suggest import did_you_mean
 
 
@@ -37,6 +38,10 @@ def _entries() -> dict[str, Entry]:
             entries[f"{family}_{head}"] = Entry(
                 family, partial(backbone, head), f"{title} and two {kind}"
             )
+    for kind, summary in KINDS.items():
+        entries[f"locality_{kind}"] = Entry(
+            "locality", partial(Locality, kind), f"locality study: {summary}"
+        )
     return entries
 
 

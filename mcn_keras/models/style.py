@@ -16,7 +16,8 @@ class BlockStyle:
     Attributes:
         blocks: The blocks in the head, or in each stage that has any.
         max_share: The share of a block's channels that its maximum gives; `L` gives the rest.
-        taps: The maps that a block reads: 1 for `x` alone, 2 to add `skip`, 3 to add `x0`.
+        taps: The maps that a block reads: 1 for `x` alone, 2 to add `skip`, 3 to add `x0`. A
+            `_conv` model takes 3, and then has the taps and the size of the `_mcn` one.
         kernel_size: The kernel of `L` and `W`.
         gamma_scale: Where `alpha` and `beta` start. 0 leaves out the `exp` branch.
     """
@@ -56,4 +57,4 @@ class BlockStyle:
         return usual | changes
 
 
-USUAL = BlockStyle()
+USUAL, ALL_TAPS = BlockStyle(), BlockStyle(taps=3)

@@ -14,6 +14,8 @@ from mcn_keras.models.files import class_names_of, load_model
 from mcn_keras.models.heads import HEAD_PREFIX, LOGITS, in_head
 from mcn_keras.models.outputs import image_shape_of
 
+CIFAR10, SHIPPED = "cifar10", Path(__file__).parents[1] / "weights"
+
 
 @dataclass(frozen=True)
 class Trained:
@@ -44,9 +46,11 @@ def means_imagenet(weights: Weights | None) -> bool:
     return weights == "imagenet" or path.suffix == ".safetensors" or (path / imagenet.FILE).exists()
 
 
-def open_weights(weights: Weights) -> Trained:
+def open_weights(weights: Weights, model_name: str) -> Trained:
     if isinstance(weights, Trained):
         return weights
+    if weights == CIFAR10:
+        weights = _shipped_file(model_name)
     if means_imagenet(weights):
         path = imagenet.download() if weights == "imagenet" else Path(weights).expanduser()
         found = imagenet.read_layers(path / imagenet.FILE if path.is_dir() else path)
@@ -54,6 +58,16 @@ def open_weights(weights: Weights) -> Trained:
     model = load_model(weights)
     found = {layer.name: layer.get_weights() for layer in model.layers if layer.weights}
     return Trained(model.name, found, image_shape_of(model), class_names_of(model))
+
+
+def _shipped_file(model_name: str) -> Path:
+    files = {path.stem.split("-")[0]: path for path in sorted(SHIPPED.glob(f"*-{CIFAR10}.keras"))}
+    if model_name not in files:
+        raise ValueError(
+            f"CIFAR-10 weights come with {' and '.join(files)} only, not {model_name}. Give a "
+            ".keras file or an hf:// address."
+        )
+    return files[model_name]
 
 
 def copy_weights(

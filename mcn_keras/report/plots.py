@@ -4,13 +4,23 @@ import base64
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 COLOURS = {"training": "#2563eb", "validation": "#ea580c"}
 LARGEST_THUMBNAIL = 192
+
+
+class Plot(NamedTuple):
+    """Each line is a list of x, y, and the spread of y."""
+
+    title: str
+    x_label: str
+    lines: Mapping[str, Sequence[tuple[float, float, float]]]
+    log_y: bool = False
+    log_x: bool = False
 
 
 def new_figure(
@@ -40,7 +50,7 @@ def curves(history: Mapping[str, Sequence[float]]) -> str:
                 panel.plot(epochs, np.multiply(values, scale), label=label, **style)
         panel.set(xlabel="epoch", title=title)
     panels[0].legend(frameon=False)
-    return _svg(figure)
+    return svg_address(figure)
 
 
 def growth(steps: Sequence[Mapping[str, Any]]) -> str:
@@ -55,7 +65,37 @@ def growth(steps: Sequence[Mapping[str, Any]]) -> str:
                 panel.plot(*zip(*points, strict=True), style, label="kept" if kept else "dropped")
         panel.set(xlabel="blocks added", title=title)
     panels[0].legend(frameon=False)
-    return _svg(figure)
+    return svg_address(figure)
+
+
+def line_plots(plots: Sequence[Plot], y_label: str = "") -> Any:
+    columns = 2 if len(plots) in (2, 4) else min(len(plots), 3)
+    rows = -(-len(plots) // columns)
+    figure, panels = new_figure(columns, (min(5.5 * columns, 10), 3.3 * rows + 0.3), rows)
+    labels = list(dict.fromkeys(label for plot in plots for label in plot.lines))
+    handles = {}
+    for panel, plot in zip(panels, plots, strict=False):
+        for label, points in plot.lines.items():
+            if points:
+                number = labels.index(label)
+                style = {"color": f"C{number}", "marker": "os^Dv"[number % 5], "markersize": 4}
+                handles[label] = panel.errorbar(*zip(*points, strict=True), capsize=2, **style)
+        if plot.log_y and any(plot.lines.values()):
+            panel.set_yscale("log")
+        if plot.log_x and any(plot.lines.values()):
+            panel.set_xscale("log")
+            places = sorted({x for points in plot.lines.values() for x, *_ in points})
+            if len(places) <= 4:
+                panel.set_xticks(places, [f"{x:,}" for x in places])
+                panel.set_xticks([], minor=True)
+        panel.set_title(plot.title, fontsize="medium")
+        panel.set_xlabel(plot.x_label)
+    for panel in panels[len(plots) :]:
+        panel.remove()
+    figure.supylabel(y_label, fontsize="medium")
+    if handles:
+        figure.legend(handles.values(), handles, loc="outside upper center", ncols=5, frameon=False)
+    return figure
 
 
 def save_trials(
@@ -107,7 +147,7 @@ def confusion_picture(labels: np.ndarray, predicted: np.ndarray, classes: int) -
     figure.colorbar(picture, label="% of the true class")
     panel.set(xlabel="predicted class", ylabel="true class")
     panel.grid(False)
-    return _svg(figure)
+    return svg_address(figure)
 
 
 def thumbnail(pixels: np.ndarray) -> str:
@@ -118,7 +158,7 @@ def thumbnail(pixels: np.ndarray) -> str:
     return _address("image/png", buffer)
 
 
-def _svg(figure: Any) -> str:
+def svg_address(figure: Any) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", metadata={"Date": None})
     return _address("image/svg+xml", buffer)

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from mcn_keras.data import Dataset
 from mcn_keras.report import plots
+from mcn_keras.report.pages import render
 
 MOST_TABLE_CLASSES, MOST_MISTAKES, MOST_PAIRS = 20, 24, 15
 
@@ -39,14 +39,8 @@ def write_report(
         }
         for row, image in zip(worst, dataset.test.images(worst), strict=True)
     ]
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("mcn_keras.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = environment.get_template("run_report.html").render(
+    page = render(
+        "run_report.html",
         title=title,
         names=names,
         notes=dataset.notes,
@@ -58,7 +52,7 @@ def write_report(
         mistakes=mistakes,
         mistake_count=len(wrong),
     )
-    path.write_text(page, encoding="utf-8", errors="xmlcharrefreplace")
+    path.write_bytes(page)
 
 
 def _confusion(labels: np.ndarray, predicted: np.ndarray, classes: int) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from mcn_keras.models.append import Surgery
 from mcn_keras.models.counting import count_parameters
 from mcn_keras.models.files import ModelOrPath
 from mcn_keras.models.graph import float32_policy
+from mcn_keras.models.style import ALL_TAPS, USUAL
 from mcn_keras.models.transfer import means_imagenet
 from mcn_keras.training.device import detect_device
 from mcn_keras.training.features import FeatureCache
@@ -121,11 +122,9 @@ def compare(
 
             def head(taps: heads.Taps, kind: str = kind) -> KerasTensor:
                 x = taps[0].tensor
-                return (
-                    x
-                    if kind == "linear"
-                    else heads.transfer_head(kind, taps, heads.default_filters(x))
-                )
+                name, style = ("conv", ALL_TAPS) if kind == "conv_taps" else (kind, USUAL)
+                filters = heads.default_filters(x)
+                return x if kind == "linear" else heads.transfer_head(name, taps, filters, style)
 
             keras.utils.set_random_seed(seed)
             with float32_policy():

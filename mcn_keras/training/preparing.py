@@ -15,12 +15,13 @@ from mcn_keras.data.load import DataSpec, open_source
 from mcn_keras.inference import inference_batch_size
 from mcn_keras.models import imagenet
 from mcn_keras.models.append import append_mcn
-from mcn_keras.models.files import load_model
+from mcn_keras.models.files import HUB, load_model
 from mcn_keras.models.graph import all_layers, float32_policy
 from mcn_keras.models.input_scale import guess_scale, taking_raw_pixels
 from mcn_keras.models.outputs import image_shape_of
 from mcn_keras.models.registry import REGISTRY, create_model, find_entry
 from mcn_keras.models.transfer import (
+    CIFAR10,
     Trained,
     copy_weights,
     freeze_backbone,
@@ -34,6 +35,7 @@ from mcn_keras.training.strategies import open_strategy
 
 # The backbone shrinks images 32 times, so small ones are enlarged; it was trained at 224.
 IMAGENET_SIDES = (128, 224)
+DEFAULT = "mcn_small"
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Request:
         settings = replace(
             settings,
             data=_absolute(settings.data),
-            weights=settings.weights and _absolute(settings.weights),
+            weights=settings.weights and _absolute(settings.weights, CIFAR10),
         )
         return cls(settings, open_source(data if isinstance(data, Mapping) else settings.data), own)
 
@@ -152,7 +154,9 @@ def prepare_registered(request: Request, say: Narrator) -> Setup:
         raise ValueError("A frozen backbone needs trained weights: add --weights RUN/model.keras.")
     if settings.input_scale:
         raise ValueError("input_scale applies to your own model; those of `mcn list` take 0-255.")
-    trained = open_weights(settings.weights) if settings.weights else None
+    trained = (
+        open_weights(settings.weights, settings.model or DEFAULT) if settings.weights else None
+    )
     name = settings.model or _name_for(trained, settings)
     if means_imagenet(settings.weights):
         side = min(max(*shape[:2], IMAGENET_SIDES[0]), IMAGENET_SIDES[1])
@@ -207,7 +211,7 @@ def _name_for(trained: Trained | None, settings: Settings) -> str:
         raise ValueError(
             f"{settings.weights} is not from `mcn list`. Pass it as the model instead."
         )
-    return trained.name if trained else "mcn_small"
+    return trained.name if trained else DEFAULT
 
 
 def _filled(shape: tuple[Any, Any, int], source: Source) -> ImageShape:
@@ -215,14 +219,14 @@ def _filled(shape: tuple[Any, Any, int], source: Source) -> ImageShape:
 
 
 def _names_a_file(model: str) -> bool:
-    is_path = os.sep in model or "." in model or Path(model).exists()
+    is_path = os.sep in model or model.startswith(HUB) or "." in model or Path(model).exists()
     return model not in REGISTRY and is_path
 
 
-def _absolute(spec: str) -> str:
+def _absolute(spec: str, *names: str) -> str:
     """Paths are recorded in full, so that a config replays from any folder."""
     path = Path(spec).expanduser()
-    is_name = spec in ("", "digits", "imagenet")
+    is_name = spec in ("", "digits", "imagenet", *names)
     return str(path.absolute()) if not is_name and path.exists() else spec
 
 

@@ -1,0 +1,68 @@
+"""The steps of Theorem 2's proof, as networks of MCN blocks with set weights.
+
+Each returns a float32 model from `(batch, inputs)` to `(batch, 1)`. On [-1, 1] its error is at
+most its `error_bound`, which allows for rounding. Each further step divides the error by 4.
+"""
+
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+
+from mcn_keras.layers.geometry import positive_int
+from mcn_keras.theory.circuit import Circuit, plus, stack
+
+STEPS = 8
+MOST_FACTORS, MOST_DEGREE, MOST_FREQUENCY = 256, 256, 1024
+
+
+def square(steps: int = STEPS) -> keras.Model:
+    """x^2, with an error of `4 ** -(steps + 1)`, from `steps + 1` blocks."""
+    circuit = Circuit(1, steps)
+    return circuit.model(
+        circuit.square(circuit.inputs, circuit.inputs[:0])[0], circuit.error, "square"
+    )
+
+
+def product(factors: int = 2, steps: int = STEPS) -> keras.Model:
+    """The product of the inputs, to within `factors - 1` times the error of `square`."""
+    if not 2 <= positive_int("factors", factors) <= MOST_FACTORS:
+        raise ValueError(f"`factors` must be from 2 to {MOST_FACTORS}. Received: {factors=}")
+    circuit = Circuit(factors, steps)
+    x = circuit.inputs
+    while half := x.shape[0] // 2:
+        x = stack(circuit.multiply(x[:half], x[half : 2 * half], x[2 * half :]))
+    return circuit.model(x, (factors - 1) * circuit.error, "product")
+
+
+def polynomial(coefficients: Sequence[float], steps: int = STEPS) -> keras.Model:
+    """`sum(a[j] * x**j)`, to within `sum((j - 1) * abs(a[j]))` times the error of `square`."""
+    a = np.asarray(coefficients, float)
+    if a.ndim != 1 or not 1 <= len(a) <= MOST_DEGREE + 1 or not (np.abs(a) < 1e30).all():
+        raise ValueError(
+            f"`coefficients` must be 1 to {MOST_DEGREE + 1} finite numbers, the constant first."
+        )
+    circuit, degree = Circuit(1, steps), max(np.flatnonzero(a).max(initial=0), 1)
+    y, error = circuit.polynomial(circuit.inputs, np.append(a, 0)[: degree + 1])
+    return circuit.model(y, error, "polynomial")
+
+
+def cosine(frequency: float = 1, steps: int = STEPS) -> keras.Model:
+    """`cos(pi * frequency * x)`."""
+    return _wave(frequency, 0, steps, "cosine")
+
+
+def sine(frequency: float = 1, steps: int = STEPS) -> keras.Model:
+    """`sin(pi * frequency * x)`."""
+    return _wave(frequency, 0.5, steps, "sine")
+
+
+def _wave(frequency: float, lag: float, steps: int, name: str) -> keras.Model:
+    if not 0 < frequency <= MOST_FREQUENCY:
+        raise ValueError(
+            f"`frequency` must be above 0 and at most {MOST_FREQUENCY}. Received: {frequency=}"
+        )
+    circuit = Circuit(1, steps)
+    return circuit.model(
+        *circuit.cos_pi(plus(frequency * circuit.inputs, -lag), frequency + lag), name
+    )

@@ -1,0 +1,143 @@
+"""A Lipschitz bound that holds, by carrying each value's range and slope through the layers.
+
+Theorem 3's constant does not: `W + L` may cancel, and its proof drops `gamma`, which is Lipschitz
+only on a bounded domain.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+from keras import activations, layers
+
+from mcn_keras.deploy.affine import affine_of
+from mcn_keras.deploy.folding import simplify
+from mcn_keras.models.files import ModelOrPath, load_model
+from mcn_keras.models.graph import Call, Copier, float32_policy, tensors_in, trace
+
+# Each activation's steepest slope; and for those with a dip, its depth.
+SLOPES = {
+    **dict.fromkeys((activations.linear, activations.relu, activations.tanh), 1.0),
+    **dict.fromkeys((activations.softplus, activations.softsign, activations.elu), 1.0),
+    **{activations.sigmoid: 0.25, activations.silu: 1.1, activations.gelu: 1.13},
+}
+DIPS = {activations.silu: -0.28, activations.gelu: -0.171}
+LINEAR = ("Dense", "EinsumDense", "Conv1D", "Conv2D", "Conv3D", "DepthwiseConv2D")
+# These rise with each input, and no faster than they would if fed the inputs' slopes.
+RISING = ("Add", "Average", "Concatenate", "Maximum", "Flatten", "Reshape", "Permute", "Identity")
+RISING_FAMILIES = ("Pooling", "ZeroPadding", "Cropping")
+REARRANGING_OPERATIONS = ("Pad", "Take", "GetItem")
+# For rounding in the bound's own float32 sums.
+MARGIN = 1.0001
+
+
+@dataclass(frozen=True)
+class _Reach:
+    """For each entry of a tensor: its range, and its most change for a unit change of the input."""
+
+    low: np.ndarray
+    high: np.ndarray
+    slope: np.ndarray
+
+
+def lipschitz_bound(model: ModelOrPath, low: Any = -1.0, high: Any = 1.0) -> float:
+    """An `L` with `max|f(x) - f(y)| <= L * max|x - y|` for all inputs between `low` and `high`.
+
+    It is for inference, and loosens quickly with depth; past float32's range it is `inf`.
+
+    Args:
+        model: Blocks, and the usual layers around them, with one input of known size.
+        low: The lower corner of the domain: a number, or an array shaped like one input.
+        high: The upper corner.
+    """
+    graph = trace(simplify(load_model(model)))
+    first, *others = tensors_in(graph.input)
+    if others or None in first.shape[1:]:
+        raise ValueError(f"The model must have one input of known size, not {graph.input}.")
+    shape = (1, *first.shape[1:])
+    try:
+        low, high = (np.broadcast_to(np.asarray(x, "float32"), shape).copy() for x in (low, high))
+    except ValueError:
+        raise ValueError(f"`low` and `high` must be numbers, or of shape {shape[1:]}.") from None
+    if not (np.isfinite(high - low) & (low <= high)).all():
+        raise ValueError("`low` and `high` must be finite, with low <= high.")
+    with float32_policy(), np.errstate(over="ignore", invalid="ignore"):
+        outputs = graph.replay(_Reach(low, high, np.ones_like(low)), _step)
+    slopes = [float(output.slope.max()) for output in keras.tree.flatten(outputs)]
+    return math.inf if np.isnan(slopes).any() else MARGIN * max(slopes)
+
+
+def steepest_slope(activation: Any, negative_slope: float = 0.2) -> float:
+    if activation is activations.leaky_relu:
+        return max(negative_slope, 1)
+    if activation not in SLOPES:
+        name = getattr(activation, "__name__", type(activation).__name__)
+        raise ValueError(f"No Lipschitz constant is known for the activation {name}.")
+    return SLOPES[activation]
+
+
+def _run(layer: Any, *args: Any, **kwargs: Any) -> np.ndarray:
+    def as_tensor(item: Any) -> Any:
+        return keras.ops.convert_to_tensor(item) if isinstance(item, np.ndarray) else item
+
+    return keras.ops.convert_to_numpy(layer(*keras.tree.map_structure(as_tensor, args), **kwargs))
+
+
+def _step(call: Call, *args: Any, **kwargs: Any) -> _Reach:
+    layer, x, name = call.operation, args[0], type(call.operation).__name__
+    is_stock = type(layer).__module__.startswith("keras.")
+
+    def through(part: str, operation: Any = layer) -> np.ndarray:
+        return _run(
+            operation, *keras.tree.map_structure(lambda x: getattr(x, part, x), args), **kwargs
+        )
+
+    if affine := affine_of(call):
+        ends = [(end * affine.scale + affine.shift).astype("float32") for end in (x.low, x.high)]
+        return _Reach(
+            np.minimum(*ends), np.maximum(*ends), x.slope * np.abs(affine.scale, dtype="float32")
+        )
+    if is_stock and name in LINEAR:
+        return _activated(layer.activation, _linear(layer, x))
+    if type(layer) is layers.Activation:
+        return _activated(layer.activation, x)
+    if type(layer) is layers.Softmax:
+        return _activated(activations.softmax, x)
+    if type(layer) is layers.LeakyReLU or (type(layer) is layers.ReLU and not layer.threshold):
+        left = layer.negative_slope
+        slope = np.where(x.high <= 0, left, np.where(x.low >= 0, 1, max(left, 1)))
+        return _Reach(through("low"), through("high"), x.slope * slope.astype("float32"))
+    if type(layer) is layers.Minimum:
+        return _Reach(through("low"), through("high"), through("slope", layers.Maximum()))
+    if is_stock and (
+        name in RISING + REARRANGING_OPERATIONS or any(x in name for x in RISING_FAMILIES)
+    ):
+        return _Reach(through("low"), through("high"), through("slope"))
+    raise ValueError(f"No Lipschitz bound is known for {layer.name!r}, a {name}.")
+
+
+def _linear(layer: Any, x: _Reach) -> _Reach:
+    copy = Copier().copy(layer, activation=None)
+    copy.build(x.low.shape)
+    kernel, *bias = layer.get_weights()
+    copy.set_weights([kernel, *bias])
+    middle = _run(copy, (x.low + x.high) / 2)
+    copy.set_weights([np.abs(kernel), *map(np.zeros_like, bias)])
+    radius = MARGIN * _run(copy, (x.high - x.low) / 2)
+    return _Reach(middle - radius, middle + radius, _run(copy, x.slope))
+
+
+def _activated(activation: Any, x: _Reach) -> _Reach:
+    if activation is activations.softmax:
+        # A row of its Jacobian sums to 2 p (1 - p) in absolute value.
+        slope = np.broadcast_to(x.slope.max(axis=-1, keepdims=True) / 2, x.slope.shape).copy()
+        return _Reach(np.zeros_like(slope), np.ones_like(slope), slope)
+    low, high = _run(activation, x.low), _run(activation, x.high)
+    slope = (
+        high if activation is activations.exponential else np.float32(steepest_slope(activation))
+    )
+    if activation in DIPS:
+        low, high = np.where(x.low < 0, np.float32(DIPS[activation]), low), np.maximum(low, high)
+    return _Reach(low, high, x.slope * slope)

@@ -1,0 +1,118 @@
+"""Theorem 9: at a local minimum, the squared loss is that of a linear regression."""
+
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from mcn_keras.layers import MCNBlock
+from mcn_keras.models.counting import count_parameters
+from mcn_keras.models.files import ModelOrPath, load_model
+from mcn_keras.models.graph import trace
+
+MOST_ENTRIES = 50_000_000
+# Weaker directions of the Jacobian are float32's rounding.
+SMALLEST_SINGULAR_SHARE = 1e-5
+
+
+class Projection(NamedTuple):
+    """Means over the samples of a squared distance from the targets.
+
+    Attributes:
+        loss: That of the model's answers.
+        residual: That of the span of `D`, the Jacobian by the weights. It equals the loss exactly
+            where the gradient is zero, and is lower elsewhere.
+        residual_with_features: That of the span of `D` and the blocks' outputs: part (ii).
+    """
+
+    loss: float
+    residual: float
+    residual_with_features: float
+
+
+def projection_residual(model: ModelOrPath, x: Any, y: Any) -> Projection:
+    """For a small network from vectors to vectors that ends in a linear `Dense` layer."""
+    network = load_model(model)
+    graph = trace(network)
+    last = graph.calls[-1].operation
+    is_linear = isinstance(last, keras.layers.Dense) and last.activation is keras.activations.linear
+    if not (is_linear and last.trainable) or len(network.outputs[0].shape) != 2:
+        raise ValueError("Theorem 9 needs a model that ends in a trainable, linear Dense layer.")
+    x, y = np.asarray(x, "float32"), np.asarray(y, float)
+    if x.shape[1:] != network.inputs[0].shape[1:] or not len(x) or y.size != len(x) * last.units:
+        raise ValueError(
+            f"The model maps {network.inputs[0].shape} to {network.outputs[0].shape}. Received "
+            f"x of shape {x.shape} and y of shape {y.shape}."
+        )
+    if not (np.isfinite(x).all() and np.isfinite(y).all()):
+        raise ValueError("x and y must be finite.")
+    if (entries := y.size * count_parameters(network.trainable_weights)) > MOST_ENTRIES:
+        raise ValueError(
+            f"The Jacobian would have {entries:,} entries; the limit is {MOST_ENTRIES:,}. Use "
+            "fewer samples or a smaller model."
+        )
+    values = graph.run(ops.convert_to_tensor(x), lambda call, *a, **k: call.operation(*a, **k))
+    features = [
+        np.kron(
+            ops.convert_to_numpy(values[id(call.output)]).reshape(len(x), -1), np.eye(last.units)
+        )
+        for call in graph.calls
+        if isinstance(call.operation, MCNBlock)
+    ]
+    # The answers lie in the span of the last layer's columns, so the errors project as y does.
+    errors = y.ravel() - ops.convert_to_numpy(network(x, training=False)).ravel()
+    jacobian = _jacobian(network, x)
+    lengths = (
+        errors @ errors,
+        _left(jacobian, errors),
+        _left(np.hstack([jacobian, *features]), errors),
+    )
+    return Projection(*(float(length) / len(x) for length in lengths))
+
+
+def _left(basis: np.ndarray, vector: np.ndarray) -> float:
+    basis = basis.astype(float)
+    basis /= np.maximum(np.linalg.norm(basis, axis=0), 1e-30)
+    rest = vector - basis @ np.linalg.lstsq(basis, vector, SMALLEST_SINGULAR_SHARE)[0]
+    return float(rest @ rest)
+
+
+def _jacobian(model: keras.Model, x: np.ndarray) -> np.ndarray:
+    """A row for each sample and output. Sample by sample, it costs no more than its size."""
+    weights = [ops.convert_to_tensor(weight.numpy()) for weight in model.trainable_variables]
+    fixed = [ops.convert_to_tensor(weight.numpy()) for weight in model.non_trainable_variables]
+
+    def answer(values: Any, sample: Any) -> Any:
+        return model.stateless_call(values, fixed, sample[None], training=False)[0][0]
+
+    if keras.backend.backend() == "jax":
+        import jax
+
+        parts = jax.vmap(jax.jacrev(answer), (None, 0))(weights, x)
+    elif keras.backend.backend() == "torch":
+        import torch
+
+        def of(sample: Any) -> Any:
+            return torch.autograd.functional.jacobian(lambda *w: answer(w, sample), tuple(weights))
+
+        parts = map(torch.stack, zip(*map(of, ops.convert_to_tensor(x)), strict=True))
+    else:
+        import tensorflow as tf
+
+        def gradients(sample: Any) -> list[Any]:
+            output = answer(weights, sample)
+            rows = [
+                tf.gradients(y, weights, unconnected_gradients="zero") for y in tf.unstack(output)
+            ]
+            return [
+                tf.stack(list(map(tf.convert_to_tensor, part))) for part in zip(*rows, strict=True)
+            ]
+
+        dtypes = [weight.dtype for weight in weights]
+        parts = tf.function(
+            lambda: tf.map_fn(gradients, tf.constant(x), fn_output_signature=dtypes),
+            autograph=False,
+        )()
+    rows = len(x) * model.outputs[0].shape[1]
+    return np.hstack([ops.convert_to_numpy(part).reshape(rows, -1) for part in parts])
