@@ -5,11 +5,12 @@ Importing this package registers its layers, so that `keras.models.load_model` c
 
 from typing import Any
 
-from mcn_keras import layers, models, tuning
+from mcn_keras import layers, models, theory, tuning
 from mcn_keras.data import load_dataset
 from mcn_keras.deploy import export, fold
+from mcn_keras.experiments import reproduce
 from mcn_keras.inference import evaluate, predict
-from mcn_keras.layers import MCNBlock
+from mcn_keras.layers import LocallyConnected1D, LocallyConnected2D, MCNBlock
 from mcn_keras.models import BlockStyle, append_mcn, create_model, grow, list_models
 from mcn_keras.models.files import class_names_of
 from mcn_keras.training import compare, train, train_deeper
@@ -17,6 +18,8 @@ from mcn_keras.version import __version__
 
 __all__ = [
     "BlockStyle",
+    "LocallyConnected1D",
+    "LocallyConnected2D",
     "MCNBlock",
     "__version__",
     "append_mcn",
@@ -32,6 +35,8 @@ __all__ = [
     "load_dataset",
     "models",
     "predict",
+    "reproduce",
+    "theory",
     "train",
     "train_deeper",
     "tune",

@@ -19,7 +19,9 @@ app = typer.Typer(
 )
 
 DATA_HELP = "digits, a TFDS name such as cifar10, an .npz file, or a folder of class folders."
-ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A .keras file or a run folder.")]
+ModelFile = Annotated[
+    str, Argument(metavar="MODEL", help="A .keras file, a run folder, or hf://OWNER/NAME[/FILE].")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON lines.")]
 
 
@@ -49,7 +51,7 @@ Out = Annotated[
 Seed = Annotated[int | None, Option(min=0, help="Default: 0.")]
 Limit = Annotated[int | None, Option(min=2, help="The most training images to use.")]
 Weights = Annotated[
-    str | None, Option(help="A .keras file or run folder to start from, or imagenet.")
+    str | None, Option(help="A .keras file, run folder or hf:// address; imagenet or cifar10.")
 ]
 Views = Annotated[int, Option(help="Test-time views to average: 1, 2 (mirror) or 6 (and shifts).")]
 Epochs = Annotated[int | None, tuning("Passes over the training images.", min=1)]
@@ -129,6 +131,7 @@ def grow(
     freeze_backbone: Annotated[bool | None, Option(help="Train only the new block.")] = None,
     seed: Seed = None,
     limit: Limit = None,
+    config: Annotated[Path | None, Option(help="A TOML file of settings.")] = None,
     epochs: Annotated[int | None, tuning("Epochs for each block.", min=1)] = None,
     input_scale: InputScale = None,
     batch_size: BatchSize = None,
@@ -202,6 +205,41 @@ def tune(
         import mcn_keras as mcn
 
         mcn.tune(**context.params)
+
+
+@app.command()
+def reproduce(
+    context: typer.Context,
+    experiment: Annotated[
+        str, Argument(help="figure2, table1 or table2 (MCN); locality or compositional (Poggio).")
+    ],
+    scale: Annotated[
+        Literal["paper", "gpu", "cpu", "smoke"] | None,
+        Option(help="Default: cpu, or gpu on an accelerator."),
+    ] = None,
+    out: Annotated[
+        Path | None, Option(help="Default: runs/EXPERIMENT-SCALE. Work that is there goes on.")
+    ] = None,
+    data: Annotated[
+        str | None, Option(help="A local copy of CIFAR, as .npz or folders. Default: TFDS's.")
+    ] = None,
+    cells: Annotated[
+        list[str] | None, Option(help="Only these: a row, a column, or a pattern of ROW/COLUMN.")
+    ] = None,
+    seeds: Annotated[int | None, Option(min=1, help="How many times to run each cell.")] = None,
+    minutes: Annotated[
+        float | None, Option(help="Start only the cells that should end within this time.")
+    ] = None,
+    merge: Annotated[
+        list[Path] | None, Option(help="Add another machine's folder or results.csv first.")
+    ] = None,
+    train: Annotated[bool, Option(help="--no-train only merges, estimates and reports.")] = True,
+) -> None:
+    """Run one of the papers' experiments, and write its results.csv and report.html."""
+    with library():
+        import mcn_keras as mcn
+
+        mcn.reproduce(**context.params)
 
 
 @app.command()
@@ -292,4 +330,4 @@ def list_models(
         if not names:
             raise ValueError(f"No model matches {pattern!r}.")
         for name in names:
-            typer.echo(f"{name:16}{REGISTRY[name].summary}")
+            typer.echo(f"{name:19}{REGISTRY[name].summary}")

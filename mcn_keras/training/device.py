@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import joblib
 import keras
 
 
@@ -30,8 +31,13 @@ def detect_device() -> Device:
     return Device(kind, name, precision, jit_compile=backend != "torch")
 
 
+def describe_hardware() -> str:
+    return f"{detect_device().name} ({keras.backend.backend()})"
+
+
 def _cpu() -> tuple[str, str, float]:
-    return "cpu", f"{os.cpu_count()} CPU cores", 0
+    cores = joblib.cpu_count()  # Those that this process may use.
+    return "cpu", f"{cores} CPU core{'s' * (cores > 1)}", 0
 
 
 def _cpu_has_bfloat16() -> bool:

@@ -37,6 +37,8 @@ def train_deeper(
     out: str | os.PathLike[str] | None = None,
     *,
     max_blocks: int = 4,
+    config: str | os.PathLike[str] | None = None,
+    saved_model: bool = True,
     verbose: bool = True,
     **options: Any,
 ) -> Run:
@@ -50,6 +52,8 @@ def train_deeper(
         data: As for `train`; normally the data that the model was trained on.
         out: The new run folder.
         max_blocks: The most blocks to add.
+        config: A TOML file of settings, which the other arguments override.
+        saved_model: Whether to export the model for TF Serving too.
         verbose: Whether to show progress.
         **options: Fields of `Settings`. `epochs` counts for each block. `freeze_backbone` trains
             the new block alone; otherwise every layer that is not frozen trains with it.
@@ -58,7 +62,7 @@ def train_deeper(
         raise ValueError(f"max_blocks must be between 1 and {MOST_BLOCKS}, not {max_blocks}.")
     say = Narrator(verbose)
     run_folder.check_available(out)
-    request = Request.read(model, data, None, options)
+    request = Request.read(model, data, config, options)
     setup = prepare_own(request, say)
     dataset = _relabelled(setup.dataset, request)
     if not len(dataset.validation):
@@ -108,7 +112,9 @@ def train_deeper(
             if not new["kept"] or new["loss"] > old["loss"] * (1 - LEAST_GAIN):
                 break
         kept_epochs = (sum(step["kept"] for step in steps) - 1) * plan.epochs
-        return finish(journal, replace(setup, network=best), history, kept_epochs, steps)
+        return finish(
+            journal, replace(setup, network=best), history, kept_epochs, saved_model, steps
+        )
 
 
 def _relabelled(dataset: Dataset, request: Request) -> Dataset:

@@ -35,6 +35,7 @@ def finish(
     setup: Setup,
     history: History,
     kept_epochs: int,
+    saved_model: bool,
     growth: list[dict[str, Any]] | None = None,
 ) -> Run:
     """The saved model went through the first `kept_epochs` of `history`; the rest were undone."""
@@ -80,7 +81,8 @@ def finish(
         growth=growth,
     )
     say(f"Model:      {model_path}")
-    say(f"SavedModel: {_exported(network, model_path, base)}")
+    if saved_model:
+        say(f"SavedModel: {_exported(network, model_path, base)}")
     say(f"Report:     {folder / run_folder.REPORT}")
     return run
 

@@ -33,6 +33,7 @@ def train(
     out: str | os.PathLike[str] | None = None,
     *,
     config: str | os.PathLike[str] | None = None,
+    saved_model: bool = True,
     verbose: bool = True,
     **options: Any,
 ) -> Run:
@@ -45,6 +46,7 @@ def train(
             or an image folder.
         out: The run folder. Default: one under `runs/`. An unfinished run there goes on.
         config: A TOML file of settings, which the other arguments override.
+        saved_model: Whether to export the model for TF Serving too.
         verbose: Whether to show progress.
         **options: Any other field of `Settings`, such as `epochs` or `weights`.
     """
@@ -77,7 +79,7 @@ def train(
             kept_epochs += kept * setup.settings.fine_tune_epochs
         if plan.label_smoothing:
             calibrate(network, dataset.validation)
-        return finish(journal, setup, history, kept_epochs)
+        return finish(journal, setup, history, kept_epochs, saved_model)
 
 
 def _fine_tune(setup: Setup, first: Plan, journal: Journal) -> tuple[History, bool]:

@@ -1,0 +1,173 @@
+"""Cells that fit a network to a target function, by a random search over Adam's settings."""
+
+import functools
+import json
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from mcn_keras.experiments.grid import Cell
+from mcn_keras.experiments.records import Figures
+from mcn_keras.models import TreeNetwork, match_parameters
+from mcn_keras.models.counting import count_parameters
+from mcn_keras.models.files import save_model
+from mcn_keras.models.graph import float32_policy
+from mcn_keras.theory import Target
+from mcn_keras.training import run_folder
+from mcn_keras.training.checkpoints import replacing
+from mcn_keras.training.device import describe_hardware
+
+Data = tuple[np.ndarray, np.ndarray]
+# Steps this small cost less than the calls that start them.
+STEPS_A_CALL = 20
+MOST_VALIDATION_SAMPLES = 10_000
+
+
+class Search(NamedTuple):
+    """A trial is `rounds` rounds of `shown` samples; a smaller dataset is repeated to fill them."""
+
+    trials: int
+    rounds: int
+    shown: int
+    batch_sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Regression(Cell):
+    """Losses are mean squared errors, as shares of the variance of the training targets."""
+
+    target: Target
+    build: Callable[[int], keras.Model]
+    parameters: int
+    samples: int
+    search: Search
+
+    def settings(self) -> dict[str, Any]:
+        return {"parameters": self.parameters, "samples": self.samples, **self.search._asdict()}
+
+    def run(self, root: Path, data: str, verbose: bool) -> Figures:
+        folder = self.folder(root)
+        if run_folder.is_finished(folder):
+            return Figures(**json.loads((folder / run_folder.METRICS).read_text(encoding="utf-8")))
+        start, (train, validation, test) = time.perf_counter(), self.splits()
+        model = self._best_model(folder, train, validation)
+        figures = Figures(
+            None,
+            _error(model, test),
+            _error(model, train),
+            count_parameters(model.weights),
+            round(time.perf_counter() - start, 2),
+            describe_hardware(),
+        )
+        run_folder.write_metrics(folder, asdict(figures))
+        return figures
+
+    def splits(self) -> list[Data]:
+        counts = self.samples, min(self.samples, MOST_VALIDATION_SAMPLES), self.samples
+        splits = [self.target.sample(n, 3 * self.seed + i) for i, n in enumerate(counts)]
+        mean, spread = splits[0][1].mean(), splits[0][1].std()
+        return [(x, (y - mean) / spread) for x, y in splits]
+
+    def _best_model(self, folder: Path, train: Data, validation: Data) -> keras.Model:
+        import keras_tuner
+
+        from mcn_keras.tuning import oracles
+
+        space = keras_tuner.HyperParameters()
+        space.Float("learning_rate", 0.003, 0.1, sampling="log")
+        space.Float("final_share", 0.003, 0.3, sampling="log")
+        space.Int("rounds_between_decays", 1, max(self.search.rounds // 3, 1))
+        space.Choice("batch_size", list(self.search.batch_sizes))
+        trainer = _Trainer(
+            lambda: match_parameters(self.build, self.parameters), train, self.search
+        )
+
+        def score(name: str, values: dict[str, Any]) -> dict[str, float]:
+            model = trainer.train(1000 * self.seed + int(name), **values)
+            loss = _error(model, validation)
+            with replacing(folder / f"trial{name}.npz") as file:
+                np.savez(file, *model.get_weights())
+            return {"val_loss": loss if math.isfinite(loss) else 1e30, "trial": int(name)}
+
+        objective = keras_tuner.Objective("val_loss", "min")
+        make = functools.partial(
+            oracles.make_oracle, "random", space, objective, self.search.trials, 0, self.seed
+        )
+        folder.mkdir(parents=True, exist_ok=True)
+        trials = oracles.run_search(make, folder / "keras_tuner", score)
+        best = min((figures for _, figures in trials), key=lambda figures: figures["val_loss"])
+        files = {int(path.stem.removeprefix("trial")): path for path in folder.glob("trial*.npz")}
+        with np.load(files[int(best["trial"])], allow_pickle=False) as stored:
+            trainer.model.set_weights(list(stored.values()))
+        save_model(keras.Model(trainer.model.input, trainer.model.output), folder / "best.keras")
+        return trainer.model
+
+    def estimate_seconds(self) -> float:
+        search, (compiling, step) = self.search, _time_steps()
+        steps = search.rounds * search.shown * np.mean([1 / size for size in search.batch_sizes])
+        compiles = min(search.trials, len(search.batch_sizes)) + 1
+        return compiles * compiling + search.trials * float(steps) * step
+
+
+class _Trainer:
+    """One compiled model for all trials, since compiling takes longer than a short trial."""
+
+    def __init__(self, build: Callable[[], keras.Model], data: Data, search: Search) -> None:
+        self.build, self.data, self.search = build, data, search
+        self.model, optimizer = self._new_model(), keras.optimizers.Adam()
+        is_torch = keras.backend.backend() == "torch"
+        calls = 1 if is_torch else STEPS_A_CALL
+        self.model.compile(optimizer, "mse", jit_compile=not is_torch, steps_per_execution=calls)
+        optimizer.build(self.model.trainable_variables)
+
+    def _new_model(self) -> keras.Model:
+        with float32_policy():
+            return self.build()
+
+    def train(
+        self,
+        seed: int,
+        learning_rate: float,
+        final_share: float,
+        rounds_between_decays: int,
+        batch_size: int,
+    ) -> keras.Model:
+        keras.utils.set_random_seed(seed)
+        self.model.set_weights(self._new_model().get_weights())
+        for variable in self.model.optimizer.variables:
+            variable.assign(np.zeros(variable.shape))
+        decays = max((self.search.rounds - 1) // rounds_between_decays, 1)
+
+        def rate(number: int) -> float:
+            return learning_rate * final_share ** (number // rounds_between_decays / decays)
+
+        x, y = self.data
+        rows = np.arange(self.search.shown // batch_size * batch_size) % len(x)
+        schedule = keras.callbacks.LearningRateScheduler(rate)
+        self.model.fit(x[rows], y[rows], batch_size, self.search.rounds, 0, [schedule])
+        return self.model
+
+
+def _error(model: keras.Model, data: Data) -> float:
+    errors = keras.ops.convert_to_numpy(model(data[0])) - data[1]
+    return float(np.square(errors, dtype=float).mean())
+
+
+@functools.cache
+def _time_steps() -> tuple[float, float]:
+    """The seconds to compile, and those of a step."""
+    steps, size = 1000, 100
+    data = np.zeros((size, 8), "float32"), np.zeros((size, 1), "float32")
+    trainer = _Trainer(lambda: TreeNetwork(8, 16), data, Search(1, 2, steps * size // 2, (size,)))
+    times = [time.perf_counter()]
+    for _ in range(2):
+        trainer.train(0, 0.01, 1, 1, size)
+        times.append(time.perf_counter())
+    first, second = np.diff(times).tolist()
+    return max(first - second, 0), second / steps

@@ -1,0 +1,238 @@
+"""`reproduce`: running an experiment's cells, and reporting on those that have run."""
+
+import gc
+import math
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import filelock
+
+from mcn_keras.experiments.catalogue import find_experiment
+from mcn_keras.experiments.classifiers import check_data
+from mcn_keras.experiments.grid import SCALES, Cell
+from mcn_keras.experiments.records import RESULTS, Record, add_records, read_records, summarize
+from mcn_keras.report.pages import write_experiment
+from mcn_keras.training import run_folder
+from mcn_keras.training.device import detect_device
+from mcn_keras.training.progress import Narrator
+
+PathLike = str | os.PathLike[str]
+MOST_SEEDS = 100
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    """`left` names the chosen cells that are still to run, once for each seed."""
+
+    folder: Path
+    records: list[Record]
+    left: list[str]
+
+
+def reproduce(
+    experiment: str,
+    scale: str | None = None,
+    out: PathLike | None = None,
+    *,
+    data: PathLike | None = None,
+    cells: str | Sequence[str] | None = None,
+    seeds: int | None = None,
+    minutes: float | None = None,
+    merge: PathLike | Sequence[PathLike] | None = None,
+    train: bool = True,
+    verbose: bool = True,
+) -> Reproduction:
+    """Runs the cells that `out` lacks, and writes its `results.csv` and `report.html`.
+
+    Args:
+        experiment: `figure2`, `table1`, `table2`, `locality` or `compositional`.
+        scale: `paper`, `gpu`, `cpu` or `smoke`. Default: `cpu`, or `gpu` on an accelerator.
+        out: The folder. Default: `runs/EXPERIMENT-SCALE`. Several processes may share it.
+        data: A local copy of the experiment's CIFAR, as for `train`. Default: that of TFDS.
+        cells: Only these: rows, columns, or shell-style patterns of `ROW/COLUMN`.
+        seeds: How many times to run each cell. Default: the scale's own number.
+        minutes: Starts only the cells that are expected to end within this time.
+        merge: Folders or `results.csv` files from other machines, whose rows are added first.
+        train: `False` only merges, estimates and reports.
+        verbose: Whether to show progress.
+    """
+    deadline, say = time.monotonic() + 60 * (minutes or math.inf), Narrator(verbose)
+    name, scale = experiment.lower(), scale or ("cpu" if detect_device().kind == "cpu" else "gpu")
+    grid = find_experiment(name)
+    _check_options(scale, seeds, minutes)
+    if data and not grid.dataset:
+        raise ValueError(f"{name} makes its own data, so data cannot be given.")
+    patterns = [x for text in _listed(cells) for x in text.split(",") if x.strip()]
+    chosen = grid.chosen(scale, patterns, seeds)
+    book = _Book(Path(out or f"runs/{name}-{scale}").expanduser(), name, scale)
+    merged = [x for path in _listed(merge) for x in book.checked(Path(path).expanduser())]
+    source = os.fspath(data or ("digits" if scale == "smoke" else grid.dataset))
+
+    pending = book.pending(chosen, merged)
+    if train and pending and grid.dataset and scale != "smoke":
+        check_data(source, grid.dataset)
+    book.folder.mkdir(parents=True, exist_ok=True)
+    added = add_records(book.path, merged)
+    if merged:
+        say(f"Merged {added} results; {len(merged) - added} were here already.")
+    diverged: list[str] = []
+    try:
+        if pending:
+            say(f"{grid.title}, at {scale} scale: {len(pending)} runs to go. Timing a few steps.")
+            runner = _Runner(book, source, pending, deadline, say)
+            diverged = runner.run() if train else []
+    finally:
+        records, report = book.records(), book.folder / run_folder.REPORT
+        write_experiment(report, grid.title, scale, grid.sections(summarize(records)), records)
+    left = [cell.name for cell in book.pending(chosen)]
+    if left and train:
+        say(f"{len(left)} runs are left. Run the same command to go on.")
+    say(f"Results: {book.path}", f"Report:  {report}")
+    if diverged:
+        raise FloatingPointError(f"These diverged, and have no result: {', '.join(diverged)}.")
+    return Reproduction(book.folder, records, left)
+
+
+def _listed(value: PathLike | Sequence[PathLike] | None) -> list[str]:
+    items = [value] if isinstance(value, str | os.PathLike) else value or []
+    return [os.fspath(item) for item in items]
+
+
+def _check_options(scale: str, seeds: int | None, minutes: float | None) -> None:
+    if scale not in SCALES:
+        raise ValueError(f"scale must be one of {', '.join(SCALES)}, not {scale!r}.")
+    if seeds is not None and not 1 <= seeds <= MOST_SEEDS:
+        raise ValueError(f"seeds must be between 1 and {MOST_SEEDS}, not {seeds}.")
+    if minutes is not None and not minutes > 0:
+        raise ValueError(f"minutes must be above 0, not {minutes}.")
+
+
+class _Book:
+    """The folder of one experiment at one scale."""
+
+    def __init__(self, folder: Path, experiment: str, scale: str) -> None:
+        self.folder, self.experiment, self.scale = folder, experiment, scale
+        self.path = folder / RESULTS
+        cells = find_experiment(experiment).cells(scale)
+        self.fingerprints = {cell.name: cell.fingerprint for cell in cells}
+        if folder.exists() and not folder.is_dir():
+            raise FileExistsError(f"{folder} is a file. An experiment needs a folder.")
+        if not self.path.exists() and any(folder.glob("[!.]*")):
+            raise FileExistsError(f"{folder} is not empty, and has no {RESULTS}. Choose another.")
+
+    def records(self) -> list[Record]:
+        return self.checked(self.path) if self.path.exists() else []
+
+    def checked(self, path: Path) -> list[Record]:
+        records = read_records(path)
+        for record in records:
+            name = f"{record.row}/{record.column}"
+            if (record.experiment, record.scale) != (self.experiment, self.scale):
+                raise ValueError(
+                    f"{path} holds {record.experiment} at {record.scale} scale, not "
+                    f"{self.experiment} at {self.scale} scale."
+                )
+            if record.settings != self.fingerprints.get(name):
+                raise ValueError(
+                    f"{path} ran {name} with {record.settings}, but this version of mcn-keras "
+                    f"runs it with {self.fingerprints.get(name, 'nothing')}."
+                )
+        return records
+
+    def has_model(self, cell: Cell) -> bool:
+        return run_folder.is_finished(cell.folder(self.folder))
+
+    def pending(self, cells: Sequence[Cell], merged: Sequence[Record] = ()) -> list[Cell]:
+        """The cells without a result, each after the bases whose model is not here."""
+        done = {record.key for record in (*self.records(), *merged)}
+        found: dict[tuple[str, str, int], Cell] = {}
+
+        def add(cell: Cell) -> None:
+            if cell.base and not self.has_model(cell.base):
+                add(cell.base)
+            found.setdefault(cell.key, cell)
+
+        for cell in cells:
+            if cell.key not in done:
+                add(cell)
+        return list(found.values())
+
+
+class _Runner:
+    def __init__(
+        self, book: _Book, data: str, cells: list[Cell], deadline: float, say: Narrator
+    ) -> None:
+        self.book, self.data, self.cells, self.deadline, self.say = book, data, cells, deadline, say
+        self.estimates = {cell.key: cell.estimate_seconds() for cell in cells}
+        # Estimates are corrected by how the runs so far compared with theirs.
+        self.expected = self.taken = 60.0
+        self.diverged: dict[tuple[str, str, int], str] = {}
+        for cell in cells:
+            say(f"  {_title(cell):40}{_clock(self._seconds(cell)):>10}")
+        say(f"About {_clock(sum(self.estimates.values()))} in all.")
+
+    def _seconds(self, cell: Cell) -> float:
+        return self.estimates[cell.key] * self.taken / self.expected
+
+    def run(self) -> list[str]:
+        """Returns the cells that diverged."""
+        # What another process is running is passed over at first, and then waited for.
+        for waits in (False, True):
+            for cell in self.cells:
+                folder = cell.folder(self.book.folder)
+                if not self._can_start(cell):
+                    continue
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                lock = filelock.FileLock(folder.with_name(f".{folder.name}.lock"))
+                wait = min(self.deadline - time.monotonic(), 1e9) if waits else 0
+                try:
+                    held = lock.acquire(max(wait, 0), poll_interval=1)
+                except filelock.Timeout:
+                    continue
+                with held:
+                    if self._can_start(cell):
+                        self._run(cell)
+        return list(self.diverged.values())
+
+    def _left(self) -> dict[tuple[str, str, int], Cell]:
+        return {cell.key: cell for cell in self.book.pending(self.cells)}
+
+    def _can_start(self, cell: Cell) -> bool:
+        return (
+            cell.key in self._left()
+            and cell.key not in self.diverged
+            and (cell.base is None or self.book.has_model(cell.base))
+            and time.monotonic() + self._seconds(cell) <= self.deadline
+        )
+
+    def _run(self, cell: Cell) -> None:
+        book, start = self.book, time.monotonic()
+        is_fresh = not cell.folder(book.folder).exists()
+        left = sum(self._seconds(x) for key, x in self._left().items() if key in self.estimates)
+        self.say("", f"{_title(cell)} (about {_clock(left)} to go)")
+        try:
+            figures = cell.run(book.folder, self.data, not self.say.console.quiet)
+        except FloatingPointError:
+            self.diverged[cell.key] = _title(cell)
+            self.say("It diverged.")
+            return
+        finally:
+            gc.collect()
+        add_records(
+            book.path, [Record(book.experiment, book.scale, *cell.key, figures, cell.fingerprint)]
+        )
+        if is_fresh:
+            self.expected += self.estimates[cell.key]
+            self.taken += time.monotonic() - start
+
+
+def _title(cell: Cell) -> str:
+    return f"{cell.name}, seed {cell.seed}"
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
