@@ -32,6 +32,7 @@ OPTIONS = {
     "batch_size": 8,
     "validation_share": 0.3,
     "hard_share": 0.7,
+    "distillation": 0.5,
     "recipe": "paper",
     "learning_rate": 1e-3,
     "precision": "float32",

@@ -69,6 +69,30 @@ def test_whole_models_have_a_bound(name):
     assert 0 < steepest_found(model, 0, 255) <= theory.lipschitz_bound(model, 0, 255) < math.inf
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: x + (-1.0),
+        lambda x: keras.ops.pad(x, ((0, 0), (0, 1)), constant_values=-1),
+        lambda x: keras.layers.Dense(2, lora_rank=1)(x),
+    ],
+)
+def test_constants_and_adapters_that_the_rules_would_miss_are_refused(build):
+    x = keras.Input((2,))
+    with pytest.raises(ValueError, match="No Lipschitz bound"):
+        theory.lipschitz_bound(keras.Model(x, build(x)))
+
+
+def test_softmax_on_another_axis_and_overflow():
+    layers = keras.layers
+    steps = [layers.Dense(2), layers.Reshape((2, 1)), layers.Softmax(1), layers.Flatten()]
+    model = keras.Sequential([keras.Input((1,)), *steps, layers.Dense(1)])
+    model.set_weights([np.array([[0, 10]]), np.zeros(2), np.array([[1], [0]]), np.zeros(1)])
+    assert 2.5 <= theory.lipschitz_bound(model) < 5.1
+    model.set_weights([weight * 1e37 for weight in model.get_weights()])
+    assert theory.lipschitz_bound(model) == math.inf
+
+
 def test_what_has_no_known_bound_is_refused():
     with pytest.raises(ValueError, match="LayerNormalization"):
         theory.lipschitz_bound(

@@ -116,6 +116,15 @@ def test_a_network_trains_saves_and_folds(tmp_path):
         assert_close(keras.models.load_model(tmp_path / f"{name}.keras")(x), array(model(x)))
 
 
+@pytest.mark.parametrize("optimizer", [keras.optimizers.Adam, mcn.training.Muon])
+def test_adams_first_step_moves_every_shared_weight_by_the_rate(optimizer):
+    model, (x, y) = TreeNetwork(8, 2, "softplus", shared=True), targets.figure7().sample(16)
+    before = model.get_weights()[0]
+    model.compile(optimizer(0.01) if optimizer is keras.optimizers.Adam else optimizer(0.05), "mse")
+    model.train_on_batch(x, 100 * y)
+    np.testing.assert_allclose(np.abs(model.get_weights()[0] - before), 0.01, rtol=0.02)
+
+
 def test_the_papers_targets_at_points_worked_out_by_hand():
     assert targets.figure3()([[1, 0, 0, 1]]) == pytest.approx((4 * 16 + 5 * 81) ** 0.5)
     top = 1.1 * (2 * (1.1 * 1.18**2 - 1)) ** 2 - 1

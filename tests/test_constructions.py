@@ -30,7 +30,7 @@ def test_the_square_has_exactly_the_stated_error(steps):
     model = theory.square(steps=steps)
     found = error(model, LINE, LINE**2)
     assert found <= model.error_bound
-    assert [found, model.error_bound] == pytest.approx([4.0 ** -(steps + 1)] * 2, abs=2.4e-7)
+    assert [found, model.error_bound] == pytest.approx([4.0 ** -(steps + 1)] * 2, abs=4.8e-7)
 
 
 @few
@@ -45,7 +45,7 @@ def test_products(factors, steps):
 def test_polynomials(coefficients, steps):
     model = theory.polynomial(coefficients, steps)
     assert error(model, LINE, np.polyval(coefficients[::-1], LINE)) <= model.error_bound + 1e-37
-    assert model.error_bound <= 8 * np.abs(coefficients).sum() * (4.0 ** -(steps + 1) + 3e-7)
+    assert model.error_bound <= 8 * np.abs(coefficients).sum() * (4.0 ** -(steps + 1) + 5e-7)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_waves(kind, frequency, steps):
     model, x = {"cos": theory.cosine, "sin": theory.sine}[kind](frequency, steps), points(1)
     x = x.astype("float32").astype(float)
     assert error(model, x, getattr(np, kind)(np.pi * frequency * x)) <= model.error_bound
-    assert model.error_bound < 20 * 4.0 ** -(steps + 1) + 1e-6 * frequency
+    assert model.error_bound < 20 * 4.0 ** -(steps + 1) + 2e-5 + 2e-6 * frequency
 
 
 def basis_function(x):
@@ -67,6 +67,7 @@ def basis_function(x):
     ("function", "inputs", "order", "most"),
     [
         (lambda x: np.abs(x[:, 0] - 0.3), 1, 16, 0.04),
+        (lambda x: np.abs(x[:, 0] - points(1)[0, 0]) ** 0.5, 1, 4, 0.4),
         (basis_function, 2, 4, 1e-3),
         (lambda x: np.exp(x[:, 0] * x[:, 1] / 2) - x[:, 2] ** 2, 3, 3, 0.5),
         (lambda x: 0 * x[:, 0], 2, 2, 1e-9),
@@ -76,6 +77,12 @@ def test_fourier_series(function, inputs, order, most):
     model, x = theory.fourier(function, inputs, order, steps=7), points(inputs)
     assert error(model, x, function(x)) <= model.error_bound < most + model.network_error
     assert model.network_error < 0.005
+
+
+def test_the_bound_allows_for_the_worst_rounding():
+    x = (0xB55AAD + np.array([[512, -512], [-512, 512]])) / 2**24
+    model = theory.product(2, 12)
+    assert error(model, x, x.prod(axis=1)) <= model.error_bound
 
 
 def test_a_term_off_the_hyperbolic_cross_is_left_out():
@@ -103,7 +110,6 @@ def test_a_construction_saves_and_exports(tmp_path):
         (lambda: theory.fourier(np.sin, 4), "inputs"),
         (lambda: theory.fourier(np.sin, 3, 10**6), "at most 8"),
         (lambda: theory.fourier(np.sin, 2), "a value a row"),
-        (lambda: theory.fourier(lambda x: np.exp(x @ [1, 2]), 2, 16, 12), "50,000,000 weights"),
     ],
 )
 def test_what_is_too_large_or_wrong_is_refused_before_it_is_allocated(build, cause):

@@ -86,3 +86,13 @@ def test_a_missing_extra_is_named(monkeypatch, tmp_path):
     monkeypatch.setitem(exporting.edge.NEEDS, "onnx", ("not_installed",))
     with pytest.raises(ImportError, match=r"needs not_installed.*\.\[onnx\]"):
         mcn.export("unread.keras", tmp_path, "onnx")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["savedmodel", "litert", "onnx"])
+def test_unshared_layers_and_graph_levels_export(format, tmp_path, capsys):
+    level = mcn.layers.GraphLevel([[0, 1, 5], [2]], 4)
+    local = mcn.LocallyConnected1D(2, 3, 2, "same")
+    model = keras.Sequential([keras.Input((6, 2)), local, keras.layers.Flatten(), level])
+    assert mcn.export(model, tmp_path, format, verbose=True).exists()
+    assert float(capsys.readouterr().out.split("within ")[1].split()[0]) < 1e-5

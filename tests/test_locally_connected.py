@@ -3,7 +3,7 @@ import itertools
 import keras
 import numpy as np
 import pytest
-from helpers import array, assert_close, gradients, normal, randomize
+from helpers import POLICIES, array, assert_close, gradients, normal, randomize
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -101,6 +101,18 @@ def test_it_saves_and_folds_to_stock_layers(data_format, tmp_path):
 def test_bad_arguments_are_named(options, shape, cause):
     with pytest.raises(ValueError, match=cause):
         mcn.LocallyConnected2D(4, 3, **options)(keras.Input(shape))
+
+
+@pytest.mark.parametrize("policy", POLICIES[1:])
+def test_it_and_a_graph_level_compute_in_half_precision(policy):
+    for make, x in (
+        (lambda **k: mcn.LocallyConnected1D(3, 2, padding="same", **k), normal(2, 4, 3)),
+        (lambda **k: mcn.layers.GraphLevel([[0, 1], [2]], 4, **k), normal(2, 3)),
+    ):
+        full, half = make(), make(dtype=policy)
+        expected, _ = array(full(x)), half(x)
+        half.set_weights(full.get_weights())
+        assert_close(half(x), expected, 0.03)
 
 
 def test_another_size_is_refused_even_with_as_many_entries():

@@ -57,3 +57,18 @@ def test_nesterov_sgd_follows_pytorchs_definition():
         velocity = 0.9 * velocity + gradient
         weight -= 0.1 * (gradient + 0.9 * velocity)
     assert_close(run(NesterovSGD(0.1, l2=0.05), normal(5, 3)), weight)
+
+
+@pytest.mark.parametrize("optimizer", [Muon, NesterovSGD])
+def test_an_embeddings_repeated_rows_train_as_a_dense_layers_do(optimizer):
+    tokens, start, ends = np.array([0, 2, 2, 2]), np.arange(6.0).reshape(3, 2), []
+    for layer, x in (
+        (keras.layers.Embedding(3, 2), tokens),
+        (keras.layers.Dense(2, use_bias=False), np.eye(3)[tokens]),
+    ):
+        model = keras.Sequential([keras.Input(x.shape[1:]), layer])
+        model.set_weights([start])
+        model.compile(optimizer(0.1), "mse", run_eagerly=True)
+        model.train_on_batch(x, np.ones((4, 2)))
+        ends.append(model.get_weights()[0])
+    np.testing.assert_allclose(*ends, rtol=1e-5)

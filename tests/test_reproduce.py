@@ -2,6 +2,7 @@ import csv
 import dataclasses
 import json
 
+import filelock
 import keras
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from helpers import small_arrays
 from typer.testing import CliRunner
 
 import mcn_keras as mcn
-from mcn_keras.experiments import catalogue, grid, records
+from mcn_keras.experiments import catalogue, grid, records, running
 from mcn_keras.experiments.catalogue import EXPERIMENTS
 from mcn_keras.experiments.classifiers import Training
 from mcn_keras.report.pages import Section, Table
@@ -31,7 +32,7 @@ class Instant(grid.Cell):
 
     def run(self, root, data, verbose):
         RAN.append(self.key)
-        if self.column == "wild":
+        if self.key == ("c", "wild", 0):
             raise FloatingPointError
         assert not self.base or (self.base.folder(root) / "metrics.json").exists()
         self.folder(root).mkdir()
@@ -46,7 +47,8 @@ def toy(monkeypatch, tmp_path):
         alone,
         Instant(row="a", column="part", base=alone),
         Instant(row="b", column="alone", seconds=3600),
-        Instant(row="c", column="wild"),
+        wild := Instant(row="c", column="wild"),
+        Instant(row="c", column="heir", base=wild),
     ]
 
     def sections(summaries):
@@ -74,10 +76,23 @@ def test_a_budget_skips_what_would_not_end_in_time(toy, capsys):
     assert mcn.reproduce("toy", train=False).left and RAN == [("a", "alone", 0)]
 
 
-def test_a_diverged_cell_stops_no_other_and_is_named(toy, tmp_path):
-    with pytest.raises(FloatingPointError, match="c/wild, seed 0"):
-        mcn.reproduce("toy", cells="c,a/alone")
-    assert len(records.read_records(tmp_path / "runs/toy-cpu")) == 2
+def test_a_diverged_cell_stops_no_other_and_is_not_averaged_away(toy):
+    for _ in range(2):
+        done = mcn.reproduce("toy", cells="c,a/alone", seeds=2)
+        assert len(RAN) == 5 and len(done.records) == 6 and not done.left
+    assert (done.folder / "report.html").read_text(encoding="utf-8").count("diverged") == 2
+
+
+def test_a_cell_that_another_process_holds_is_passed_over_and_then_waited_for(
+    toy, tmp_path, monkeypatch
+):
+    folder = mcn.reproduce("toy", train=False).folder
+    (folder / "a/alone").mkdir(parents=True)
+    lock = filelock.FileLock(folder / "a/alone/.seed0.lock")
+    lock.acquire()
+    monkeypatch.setattr(running.time, "sleep", lambda seconds: lock.release())
+    mcn.reproduce("toy", cells="a,b", seeds=1)
+    assert RAN == [("b", "alone", 0), ("a", "alone", 0), ("a", "part", 0)]
 
 
 def test_machines_merge_and_a_missing_base_is_trained_again(toy, tmp_path):
@@ -144,7 +159,15 @@ def test_the_grids_are_whole_and_valid(scale):
 @pytest.mark.slow
 def test_a_part_cell_trains_on_the_frozen_backbone_of_its_row(tmp_path):
     np.savez(tmp_path / "data.npz", **small_arrays())
-    arguments = ["reproduce", "table1", "--scale", "smoke", "--cells", "resnet18/taps-part", "--out"]
+    arguments = [
+        "reproduce",
+        "table1",
+        "--scale",
+        "smoke",
+        "--cells",
+        "resnet18/taps-part",
+        "--out",
+    ]
     result = CliRunner().invoke(
         app, [*arguments, f"{tmp_path}/out", "--data", f"{tmp_path}/data.npz"]
     )
@@ -156,8 +179,11 @@ def test_a_part_cell_trains_on_the_frozen_backbone_of_its_row(tmp_path):
     with (tmp_path / "out/results.csv").open() as file:
         for row, folder in zip(csv.DictReader(file), folders, strict=True):
             metrics = json.loads((folder / "metrics.json").read_text())
-            for key in ("test_accuracy", "train_loss", "parameters"):
+            for key in ("test_accuracy", "test_loss", "parameters"):
                 assert float(row[key]) == metrics[key]
+    seen = mcn.load_dataset(tmp_path / "data.npz", limit=48).train
+    given = part.predict_on_batch(seen.images())[np.arange(len(seen)), seen.labels]
+    assert float(row["train_loss"]) == pytest.approx(-np.log(given).mean(), rel=1e-4)
     assert "93.8" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 
 
@@ -171,8 +197,8 @@ def test_a_grown_cell_starts_from_the_shallower_network(tmp_path):
 
 @pytest.mark.slow
 def test_a_regression_reports_the_trial_that_validated_best(tmp_path):
-    (record,) = mcn.reproduce("compositional", "smoke", tmp_path, cells="figure5-150/tree").records
-    (cell,) = EXPERIMENTS["compositional"].chosen("smoke", ["figure5-150/tree"], None)
+    (record,) = mcn.reproduce("compositional", "smoke", tmp_path, cells="figure5-250/tree").records
+    (cell,) = EXPERIMENTS["compositional"].chosen("smoke", ["figure5-250/tree"], None)
     folder = cell.folder(tmp_path)
     model, (_, validation, test) = keras.models.load_model(folder / "best.keras"), cell.splits()
 
@@ -182,4 +208,4 @@ def test_a_regression_reports_the_trial_that_validated_best(tmp_path):
     trials = [json.loads(path.read_text())["score"] for path in folder.glob("*/trial_*/trial.json")]
     assert len(set(trials)) == 2 and error(*validation) == pytest.approx(min(trials), rel=1e-4)
     assert record.figures.test_loss == pytest.approx(error(*test), rel=1e-4)
-    assert record.figures.parameters == pytest.approx(150, abs=4)
+    assert record.figures.parameters == pytest.approx(250, abs=4)

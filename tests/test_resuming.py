@@ -13,6 +13,7 @@ import mcn_keras as mcn
 from mcn_keras.training import checkpoints, journal, results, stepping
 
 OPTIONS = {"width": 1 / 16, "epochs": 3, "batch_size": 4, "shift": 1, "hard_share": 0.5}
+OPTIONS["distillation"] = 0.5
 
 
 def train(out, model="mcn6", data=None, **changes):
@@ -197,6 +198,7 @@ def start(out, mid_write=False, delay=None):
 
     armed, np.savez = [], save_and_arm
     options = {"width": 0.1, "epochs": 40, "limit": 256, "shift": 1, "hard_share": 0.5}
+OPTIONS["distillation"] = 0.5
     mcn.train("mcn_small", f"{folder}/digits.npz", f"{folder}/{out}", verbose=False, **options)
     os._exit(0)
 

@@ -176,7 +176,7 @@ def test_only_large_data_is_trained_on_its_hardest_images():
     small = mcn.load_dataset(small_arrays())
     large = replace(small, train=small.train.subset(np.arange(48_000) % len(small.train)))
     plan = make_plan(Settings("mcn_small"), large, CPU)
-    assert (plan.epochs, plan.hard_share, plan.sampler(48_000).steps_before(8)) == (8, 0.45, 775)
+    assert (plan.epochs, plan.hard_share, plan.sampler(48_000).steps_before(8)) == (8, 0.4, 712)
     assert make_plan(Settings("mcn_small", hard_share=1), large, CPU).epochs == 4
     assert make_plan(Settings("mcn_small"), small, CPU).hard_share == 1
     assert make_plan(Settings("mcn_small", weights="run"), large, CPU).hard_share == 1

@@ -1,15 +1,13 @@
 """Comparing what an export answers with what its source model does."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from mcn_keras.models.outputs import as_probabilities, image_shape_of, output_kind
-from mcn_keras.models.precision import computing_in
+from mcn_keras.models.outputs import as_probabilities, image_shape_of, output_kind, single_output
+from mcn_keras.models.precision import computing_in, exact_products
 from mcn_keras.models.views import over_views
 
 PROBES, UNKNOWN_SIZE = 4, 96
@@ -35,22 +33,11 @@ def source_answers(model: keras.Model, inputs: np.ndarray, views: int = 1) -> np
     kind = output_kind(model)
 
     def answer(x: np.ndarray) -> np.ndarray:
-        if not isinstance(model, keras.Sequential):
-            x = keras.tree.pack_sequence_as(model.input, [x])
-        output = keras.tree.flatten(model(x, training=False))[0]
+        output = single_output(model, x)
         return ops.cast(output, "float32") if kind == "values" else as_probabilities(output, kind)
 
-    with computing_in("float32", model), _exact_products():
+    with computing_in("float32", model), exact_products():
         return ops.convert_to_numpy(over_views(answer, inputs, views))
-
-
-def _exact_products() -> AbstractContextManager[Any]:
-    """On accelerators, JAX rounds the factors of a float32 product unless told not to."""
-    if keras.backend.backend() != "jax":
-        return nullcontext()
-    import jax
-
-    return jax.default_matmul_precision("highest")
 
 
 def check_same(model: keras.Model, run: Runner, views: int = 1, large_batch: int = 0) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from mcn_keras.deploy.checking import Runner
 from mcn_keras.models.outputs import image_shape_of, output_kind
 
 # The modules that each format needs, which its extra installs.
@@ -60,16 +61,16 @@ def write_onnx(folded: keras.Model, path: Path, views: int) -> None:
     )
 
 
-def run_litert(path: Path, inputs: np.ndarray) -> np.ndarray:
+def open_litert(path: Path) -> Runner:
     from ai_edge_litert.interpreter import Interpreter
 
     runner = Interpreter(model_content=path.read_bytes()).get_signature_runner()
-    (output,) = runner(**dict.fromkeys(runner.get_input_details(), inputs)).values()
-    return output
+    (name,), (output,) = runner.get_input_details(), runner.get_output_details()
+    return lambda inputs: runner(**{name: inputs})[output]
 
 
-def run_onnx(path: Path, inputs: np.ndarray) -> np.ndarray:
+def open_onnx(path: Path) -> Runner:
     import onnxruntime
 
     runtime = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return runtime.run(None, {runtime.get_inputs()[0].name: inputs})[0]
+    return lambda inputs: runtime.run(None, {runtime.get_inputs()[0].name: inputs})[0]

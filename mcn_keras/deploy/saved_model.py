@@ -11,7 +11,13 @@ import tensorflow as tf
 
 from mcn_keras.deploy import preprocess, serving_graph
 from mcn_keras.deploy.warmup import write_warmup
-from mcn_keras.models.outputs import as_probabilities, image_shape_of, labels_of, output_kind
+from mcn_keras.models.outputs import (
+    as_probabilities,
+    image_shape_of,
+    labels_of,
+    output_kind,
+    single_output,
+)
 from mcn_keras.models.views import over_views
 
 WARMUP_SIZE = 64
@@ -25,7 +31,7 @@ def network_function(
     if views > 1 and image_shape_of(folded) is None:
         raise ValueError(f"Test-time views need images, but the model takes {spec.shape}.")
 
-    plain = partial(serving_graph.plain_output, folded)
+    plain = partial(single_output, folded)
     forward = serving_graph.fast_output(folded, views) if for_server else plain
 
     # One function, traced once, that all signatures and views call.

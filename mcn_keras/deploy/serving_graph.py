@@ -11,16 +11,12 @@ from keras import layers
 
 from mcn_keras.layers import spectral
 from mcn_keras.models.graph import Call, trace
+from mcn_keras.models.outputs import single_output
 
 # oneDNN rearranges a variable kernel for every request, and a constant one only once. But a
 # server holds several copies of each constant while it loads.
 MOST_CONSTANT_WEIGHTS = 2**24
 LARGE_BATCH = 32
-
-
-def plain_output(folded: keras.Model, x: tf.Tensor) -> tf.Tensor:
-    inputs = keras.tree.pack_sequence_as(folded.input, [x])
-    return keras.tree.flatten(folded(inputs, training=False))[0]
 
 
 def _fits_constants(folded: keras.Model, views: int) -> bool:
@@ -33,9 +29,9 @@ def has_two_paths(folded: keras.Model, views: int) -> bool:
 
 
 def fast_output(folded: keras.Model, views: int) -> Callable[[tf.Tensor], tf.Tensor]:
-    """`plain_output`, with constant weights, and with the Fourier path for large batches."""
+    """`single_output`, with constant weights, and with the Fourier path for large batches."""
     if not _fits_constants(folded, views):
-        return partial(plain_output, folded)
+        return partial(single_output, folded)
     # Read while tracing, the variables would be saved beside their constants.
     values = [weight.numpy() for weight in folded.weights]
     graph = trace(folded) if has_two_paths(folded, views) else None
@@ -44,11 +40,11 @@ def fast_output(folded: keras.Model, views: int) -> Callable[[tf.Tensor], tf.Ten
         constants = list(zip(folded.weights, map(tf.constant, values), strict=True))
         with keras.StatelessScope(constants, initialize_variables=False):
             if graph is None:
-                return plain_output(folded, x)
+                return single_output(folded, x)
             # A kernel that enters a branch is no longer a constant, so small batches take none.
             # For a large batch, their path idles on one image: oneDNN mishandles empty ones.
             is_large = tf.shape(x)[0] >= LARGE_BATCH
-            small = plain_output(folded, x[: tf.where(is_large, 1, LARGE_BATCH)])
+            small = single_output(folded, x[: tf.where(is_large, 1, LARGE_BATCH)])
             return tf.cond(
                 is_large, lambda: keras.tree.flatten(graph.replay(x, _apply))[0], lambda: small
             )

@@ -54,7 +54,7 @@ def write(model: keras.Model, job: Job) -> str:
         edge.write_litert(folded, job.path, job.views, job.calibration)
     else:
         edge.write_onnx(folded, job.path, job.views)
-    run = partial(edge.run_litert if job.format == "litert" else edge.run_onnx, job.path)
+    run = (edge.open_litert if job.format == "litert" else edge.open_onnx)(job.path)
     if len(job.held_out):
         return checking.check_agrees(model, run, job.held_out)
     return checking.check_same(model, run, job.views)

@@ -11,9 +11,11 @@ import keras
 import numpy as np
 
 from mcn_keras.data import Dataset, Split, load_dataset
-from mcn_keras.experiments.grid import Cell
+from mcn_keras.experiments.grid import Cell, check_settings
 from mcn_keras.experiments.records import Figures
+from mcn_keras.inference import score
 from mcn_keras.models.counting import count_multiply_adds
+from mcn_keras.models.files import load_model
 from mcn_keras.models.graph import float32_policy
 from mcn_keras.models.precision import computing_in
 from mcn_keras.models.registry import create_model, find_entry
@@ -24,6 +26,7 @@ from mcn_keras.training.recipes import make_plan
 
 CLASSES = {"cifar10": 10, "cifar100": 100}
 SHAPE, TRAINING_IMAGES, TEST_IMAGES = (32, 32, 3), 50_000, 10_000
+SCORED_TRAINING_IMAGES = 5000
 # A forward pass's share of a training step's time, and a run's tracing in first steps.
 FORWARD_SHARE, TRACES = 0.35, 3
 # Larger steps would make timing them slow on a CPU, or run it out of memory.
@@ -41,21 +44,27 @@ class Training(Cell):
         return self.network | self.recipe | ({"freeze_backbone": True} if self.base else {})
 
     def run(self, root: Path, data: str, verbose: bool) -> Figures:
-        folder = self.folder(root)
+        folder, wanted = self.folder(root), self.settings()
         if not run_folder.is_finished(folder):
-            self._train(folder, self.base and self.base.folder(root), data, verbose)
-        stored, wanted = run_folder.stored_config(folder) or {}, self.settings()
-        if changes := run_folder.differences({key: stored.get(key) for key in wanted}, wanted):
-            raise FileExistsError(f"{folder} holds another run: {changes}. Move it away.")
+            # A cell goes on as it began, even on a device that prefers another precision.
+            precision = (run_folder.stored_config(folder) or {}).get("precision")
+            options = {"precision": precision, "strategy": "single", "saved_model": False}
+            base = self.base and self.base.folder(root)
+            self._train(base, data=data, out=folder, verbose=verbose, **wanted, **options)
+        stored = run_folder.stored_config(folder) or {}
+        check_settings(folder, stored, wanted)
         metrics = json.loads((folder / run_folder.METRICS).read_text(encoding="utf-8"))
-        if self.base and not metrics["epochs"]:  # Its block was dropped.
-            metrics["train_loss"] = self.base.run(root, data, verbose).train_loss
-        keys = ("test_accuracy", "test_loss", "train_loss", "parameters", "train_seconds")
-        return Figures(**{key: metrics[key] for key in keys}, hardware=describe_hardware())
+        figures = {
+            key: metrics[key]
+            for key in ("test_accuracy", "test_loss", "parameters", "train_seconds")
+        }
+        # An epoch's running mean would depend on the recipe's length and augmentation.
+        seen = load_dataset(data, **{key: stored.get(key) for key in ("limit", "validation_share")})
+        loss = score(load_model(folder), seen.train.sample(SCORED_TRAINING_IMAGES, 0)).loss
+        return Figures(**figures, train_loss=loss, hardware=describe_hardware())
 
-    def _train(self, folder: Path, base: Path | None, data: str, verbose: bool) -> None:
-        options = self.settings() | {"seed": self.seed, "weights": base}
-        train(data=data, out=folder, saved_model=False, verbose=verbose, **options)
+    def _train(self, base: Path | None, **options: Any) -> None:
+        train(weights=base, seed=self.seed, **options)
 
     def estimate_seconds(self) -> float:
         settings = Settings.parse(self.network | self.recipe)
@@ -93,9 +102,8 @@ class Growth(Training):
         """After a dropped block, the base's seed would only draw that block again."""
         return self.base.run_seed + 100 if isinstance(self.base, Growth) else self.seed
 
-    def _train(self, folder: Path, base: Path | None, data: str, verbose: bool) -> None:
-        options = self.settings() | {"seed": self.run_seed, "max_blocks": 1}
-        train_deeper(str(base), data, folder, saved_model=False, verbose=verbose, **options)
+    def _train(self, base: Path | None, **options: Any) -> None:
+        train_deeper(str(base), max_blocks=1, seed=self.run_seed, **options)
 
 
 def check_data(data: str, wanted: str) -> None:
@@ -133,7 +141,10 @@ def _time_steps(settings: Settings) -> tuple[float, float]:
     noise = Split.whole(random.integers(0, 256, (count, *SHAPE), "uint8"), np.arange(count) % 10)
     dataset = Dataset("noise", tuple("0123456789"), SHAPE, noise, noise, noise, True)
     plan = make_plan(
-        replace(settings, batch_size=size), dataset, device, find_entry(model.name).family
+        replace(settings, batch_size=size, strategy="single"),
+        dataset,
+        device,
+        find_entry(model.name).family,
     )
     with computing_in(plan.precision, model):
         stepper = make_stepper(model, dataset, plan)

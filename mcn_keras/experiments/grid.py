@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from mcn_keras.experiments.records import Figures, Summaries
 from mcn_keras.report.pages import Section
 from mcn_keras.suggest import did_you_mean
+from mcn_keras.training.run_folder import differences
 
 SCALES = ("paper", "gpu", "cpu", "smoke")
 
@@ -40,6 +41,11 @@ class Cell(ABC):
     def with_seed(self, seed: int) -> "Cell":
         return replace(self, seed=seed, base=self.base and self.base.with_seed(seed))
 
+    def starts_from(self, other: "Cell") -> bool:
+        return self.base is not None and (
+            self.base.key == other.key or self.base.starts_from(other)
+        )
+
     def folder(self, root: Path) -> Path:
         return root / self.row / self.column / f"seed{self.seed}"
 
@@ -52,6 +58,11 @@ class Cell(ABC):
     @abstractmethod
     def run(self, root: Path, data: str, verbose: bool) -> Figures:
         """Starts or goes on in `folder(root)`. If that is finished, only reads it."""
+
+
+def check_settings(folder: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    if changes := differences({key: stored.get(key) for key in wanted}, wanted):
+        raise FileExistsError(f"{folder} holds another run: {changes}. Move it away.")
 
 
 class Experiment(NamedTuple):

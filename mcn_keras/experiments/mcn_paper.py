@@ -19,7 +19,7 @@ def _fast(epochs: int, batch: int, rate: float, **changes: float) -> Values:
     return {"recipe": "fast", **schedule, "label_smoothing": 0.2, "shift": 2, "cutout": 0} | changes
 
 
-# Without smoothing, the training loss is the plain cross-entropy that the paper speaks of.
+# Without smoothing, training minimises the plain cross-entropy that the paper speaks of.
 _short = partial(_fast, label_smoothing=0.0)
 _long = partial(_fast, shift=4, cutout=12)
 PAPER = {"recipe": "paper", "epochs": 300, "validation_share": 0.0}
@@ -163,11 +163,15 @@ def _depth_sections(summaries: Summaries) -> list[Section]:
             for column, by_depth in found.items()
         ]
         tables.append(Table([title, *(f"{depth} layers" for depth in LAYERS_PER_STAGE)], rows))
+    sizes = [
+        [DEPTH_COLUMNS[x], *(size_texts(y)[0] or NOT_RUN for y in found[x].values())] for x in found
+    ]
+    tables.append(Table(["Parameters", *tables[0].header[1:]], sizes))
     note = (
         "The paper gives these as plots only: MCN's loss falls and its accuracy rises with every "
-        "layer, and it beats the baseline at every depth. A grown network adds a block to the one "
-        "before it and trains on, so it has had more epochs. A block that validates worse is "
-        "dropped."
+        "layer, and it beats the baseline at every depth. A grown network is the one before it "
+        "after one step of `mcn grow`, so it has had more epochs, and its new block is smaller. "
+        "Where its parameters do not rise, that block validated worse and was dropped."
     )
     return [Section("Depth", note, tables, plots)]
 

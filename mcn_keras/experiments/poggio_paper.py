@@ -87,10 +87,10 @@ WIDEST = WIDER | {"h2_1": ["h1_1", "h1_2", "h1_3"], "h2_2": ["h1_2", "h1_3", "h1
 
 # The parameter counts, of which the study of dimension takes the last; and the search.
 COMPOSITIONAL_SCALES = {
-    "paper": ((100, 200, 400, 800, 1600), Search(200, 100, 60_000, (50, 100, 200, 500, 1000))),
-    "gpu": ((100, 200, 400, 800, 1600), Search(20, 30, 60_000, (100, 200, 500))),
-    "cpu": ((150, 1000), Search(4, 9, 60_000, (100, 250))),
-    "smoke": ((150,), Search(2, 2, 400, (20,))),
+    "paper": ((125, 250, 500, 1000, 2000), Search(200, 100, 60_000, (50, 100, 200, 500, 1000))),
+    "gpu": ((125, 250, 500, 1000, 2000), Search(20, 30, 60_000, (100, 200, 500))),
+    "cpu": ((250, 1000), Search(4, 9, 60_000, (100, 250))),
+    "smoke": ((250,), Search(2, 2, 400, (20,))),
 }
 SIZES = sorted({size for sizes, _ in COMPOSITIONAL_SCALES.values() for size in sizes})
 
@@ -128,7 +128,7 @@ def _compositional_cells(scale: str) -> list[Regression]:
 def _errors(first: str, rows: dict[str, str], summaries: Summaries) -> Table:
     """`rows` has each row's title."""
     columns = [x for x in NETWORKS if any((row, x) in summaries for row in rows)]
-    texts = {key: summary.test_loss.text(".1e") for key, summary in summaries.items()}
+    texts = {key: f"{x.test_loss.text('.1e')} ({x.parameters:,})" for key, x in summaries.items()}
     absent = {column: "" if column.startswith("wide") else NOT_RUN for column in columns}
     body = [
         [title, *(texts.get((row, column), absent[column]) for column in columns)]
@@ -159,16 +159,17 @@ def _compositional_sections(summaries: Summaries) -> list[Section]:
         )
         for name, task in TASKS.items()
     ]
-    titles = {f"{name}-{n}": f"{task.title}; {n:,}" for name, task in TASKS.items() for n in SIZES}
+    titles = {f"{name}-{n}": task.title for name, task in TASKS.items() for n in SIZES}
     note = (
         "Test error, as a share of the target's variance, for the trial with the least validation "
-        "error. Noise alone accounts for 0.01 in Figures 9 and 10."
+        "error; and in brackets the parameters. Noise alone accounts for 0.01 in Figures 9 "
+        "and 10."
     )
     by_inputs = Plot(
         "A tree of sines", "inputs", lines({f"inputs{n}": n for n in DIMENSIONS}), True, True
     )
     dimensions = _errors("inputs", {f"inputs{n}": str(n) for n in DIMENSIONS}, summaries)
-    sizes, y_label = _errors("figure; parameters", titles, summaries), "test error / variance"
+    sizes, y_label = _errors("figure", titles, summaries), "test error / variance"
     return [
         Section("Error against parameters", note, [sizes], plots, y_label),
         Section(

@@ -18,7 +18,7 @@ RESULTS = "results.csv"
 
 @dataclass(frozen=True)
 class Figures:
-    """What a cell measured. A regression has no accuracy."""
+    """What a cell measured. A regression has no accuracy, and a diverged run NaN for each score."""
 
     test_accuracy: float | None
     test_loss: float
@@ -26,6 +26,10 @@ class Figures:
     parameters: int
     train_seconds: float
     hardware: str
+
+    @classmethod
+    def diverged(cls, hardware: str) -> "Figures":
+        return cls(math.nan, math.nan, math.nan, 0, 0.0, hardware)
 
 
 @dataclass(frozen=True)
@@ -60,12 +64,16 @@ class Mean:
     @classmethod
     def of(cls, values: Iterable[float | None]) -> "Mean":
         known = [value for value in values if value is not None] or [math.nan]
+        if not all(map(math.isfinite, known)):  # The surviving seeds alone would flatter the cell.
+            return cls(math.nan)
         return cls(statistics.fmean(known), statistics.stdev(known) if len(known) > 1 else None)
 
     def point(self, x: float, factor: float = 1) -> tuple[float, float, float]:
         return x, factor * self.value, factor * (self.spread or 0)
 
     def text(self, form: str, factor: float = 1) -> str:
+        if math.isnan(self.value):
+            return "diverged"
         spread = "" if self.spread is None else f" ± {factor * self.spread:{form}}"
         return f"{factor * self.value:{form}}{spread}"
 
@@ -94,7 +102,7 @@ def summarize(records: Iterable[Record]) -> Summaries:
             Mean.of(run.test_accuracy for run in runs),
             Mean.of(run.test_loss for run in runs),
             Mean.of(run.train_loss for run in runs),
-            round(statistics.fmean(run.parameters for run in runs)),
+            max(run.parameters for run in runs),
             statistics.fmean(run.train_seconds for run in runs),
             "; ".join(dict.fromkeys(run.hardware for run in runs)),
         )
@@ -134,10 +142,8 @@ def _parsed(row: dict[str, str]) -> Record:
         float(row["train_seconds"]),
         row["hardware"],
     )
-    if not 0 <= (figures.test_accuracy or 0) <= 1:
+    if abs((figures.test_accuracy or 0) - 0.5) > 0.5:
         raise ValueError(f"test_accuracy must be from 0 to 1, not {figures.test_accuracy}.")
-    if not math.isfinite(figures.test_loss + figures.train_loss + figures.train_seconds):
-        raise ValueError("the losses and the time must be finite.")
     place = row["experiment"], row["scale"], row["row"], row["column"]
     return Record(*place, int(row["seed"]), figures, row["settings"])
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from mcn_keras.experiments.grid import Cell
+from mcn_keras.experiments.grid import Cell, check_settings
 from mcn_keras.experiments.records import Figures
 from mcn_keras.models import TreeNetwork, match_parameters
 from mcn_keras.models.counting import count_parameters
@@ -54,7 +54,9 @@ class Regression(Cell):
     def run(self, root: Path, data: str, verbose: bool) -> Figures:
         folder = self.folder(root)
         if run_folder.is_finished(folder):
-            return Figures(**json.loads((folder / run_folder.METRICS).read_text(encoding="utf-8")))
+            stored = json.loads((folder / run_folder.METRICS).read_text(encoding="utf-8"))
+            check_settings(folder, stored.pop("settings"), json.loads(self.fingerprint))
+            return Figures(**stored)
         start, (train, validation, test) = time.perf_counter(), self.splits()
         model = self._best_model(folder, train, validation)
         figures = Figures(
@@ -65,7 +67,7 @@ class Regression(Cell):
             round(time.perf_counter() - start, 2),
             describe_hardware(),
         )
-        run_folder.write_metrics(folder, asdict(figures))
+        run_folder.write_metrics(folder, asdict(figures) | {"settings": self.settings()})
         return figures
 
     def splits(self) -> list[Data]:

@@ -14,10 +14,17 @@ import filelock
 from mcn_keras.experiments.catalogue import find_experiment
 from mcn_keras.experiments.classifiers import check_data
 from mcn_keras.experiments.grid import SCALES, Cell
-from mcn_keras.experiments.records import RESULTS, Record, add_records, read_records, summarize
+from mcn_keras.experiments.records import (
+    RESULTS,
+    Figures,
+    Record,
+    add_records,
+    read_records,
+    summarize,
+)
 from mcn_keras.report.pages import write_experiment
 from mcn_keras.training import run_folder
-from mcn_keras.training.device import detect_device
+from mcn_keras.training.device import describe_hardware, detect_device
 from mcn_keras.training.progress import Narrator
 
 PathLike = str | os.PathLike[str]
@@ -79,21 +86,17 @@ def reproduce(
     added = add_records(book.path, merged)
     if merged:
         say(f"Merged {added} results; {len(merged) - added} were here already.")
-    diverged: list[str] = []
     try:
         if pending:
             say(f"{grid.title}, at {scale} scale: {len(pending)} runs to go. Timing a few steps.")
             runner = _Runner(book, source, pending, deadline, say)
-            diverged = runner.run() if train else []
+            if train:
+                runner.run()
     finally:
         records, report = book.records(), book.folder / run_folder.REPORT
         write_experiment(report, grid.title, scale, grid.sections(summarize(records)), records)
     left = [cell.name for cell in book.pending(chosen)]
-    if left and train:
-        say(f"{len(left)} runs are left. Run the same command to go on.")
     say(f"Results: {book.path}", f"Report:  {report}")
-    if diverged:
-        raise FloatingPointError(f"These diverged, and have no result: {', '.join(diverged)}.")
     return Reproduction(book.folder, records, left)
 
 
@@ -143,6 +146,11 @@ class _Book:
                 )
         return records
 
+    def add(self, cell: Cell, figures: Figures) -> None:
+        add_records(
+            self.path, [Record(self.experiment, self.scale, *cell.key, figures, cell.fingerprint)]
+        )
+
     def has_model(self, cell: Cell) -> bool:
         return run_folder.is_finished(cell.folder(self.folder))
 
@@ -166,11 +174,16 @@ class _Runner:
     def __init__(
         self, book: _Book, data: str, cells: list[Cell], deadline: float, say: Narrator
     ) -> None:
-        self.book, self.data, self.cells, self.deadline, self.say = book, data, cells, deadline, say
+        self.book, self.data, self.chosen, self.deadline, self.say = (
+            book,
+            data,
+            cells,
+            deadline,
+            say,
+        )
         self.estimates = {cell.key: cell.estimate_seconds() for cell in cells}
         # Estimates are corrected by how the runs so far compared with theirs.
         self.expected = self.taken = 60.0
-        self.diverged: dict[tuple[str, str, int], str] = {}
         for cell in cells:
             say(f"  {_title(cell):40}{_clock(self._seconds(cell)):>10}")
         say(f"About {_clock(sum(self.estimates.values()))} in all.")
@@ -178,53 +191,57 @@ class _Runner:
     def _seconds(self, cell: Cell) -> float:
         return self.estimates[cell.key] * self.taken / self.expected
 
-    def run(self) -> list[str]:
-        """Returns the cells that diverged."""
-        # What another process is running is passed over at first, and then waited for.
-        for waits in (False, True):
-            for cell in self.cells:
-                folder = cell.folder(self.book.folder)
-                if not self._can_start(cell):
-                    continue
-                folder.parent.mkdir(parents=True, exist_ok=True)
-                lock = filelock.FileLock(folder.with_name(f".{folder.name}.lock"))
-                wait = min(self.deadline - time.monotonic(), 1e9) if waits else 0
-                try:
-                    held = lock.acquire(max(wait, 0), poll_interval=1)
-                except filelock.Timeout:
-                    continue
-                with held:
-                    if self._can_start(cell):
-                        self._run(cell)
-        return list(self.diverged.values())
+    def run(self) -> None:
+        while ready := self._ready():
+            # Another process holds each of them, so there is nothing to do but wait.
+            if not any(map(self._try, ready)):
+                time.sleep(1)
+        if left := [self._seconds(cell) for cell in self._left()]:
+            self.say(
+                f"{len(left)} runs did not fit in the time. The shortest needs about "
+                f"{_clock(min(left))}. Run the same command to go on."
+            )
 
-    def _left(self) -> dict[tuple[str, str, int], Cell]:
-        return {cell.key: cell for cell in self.book.pending(self.cells)}
+    def _left(self) -> list[Cell]:
+        return [cell for cell in self.book.pending(self.chosen) if cell.key in self.estimates]
 
-    def _can_start(self, cell: Cell) -> bool:
-        return (
-            cell.key in self._left()
-            and cell.key not in self.diverged
-            and (cell.base is None or self.book.has_model(cell.base))
+    def _ready(self) -> list[Cell]:
+        return [
+            cell
+            for cell in self._left()
+            if (cell.base is None or self.book.has_model(cell.base))
             and time.monotonic() + self._seconds(cell) <= self.deadline
-        )
+        ]
+
+    def _try(self, cell: Cell) -> bool:
+        folder = cell.folder(self.book.folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            held = filelock.FileLock(folder.with_name(f".{folder.name}.lock")).acquire(
+                blocking=False
+            )
+        except filelock.Timeout:
+            return False
+        with held:
+            if any(other.key == cell.key for other in self._ready()):
+                self._run(cell)
+        return True
 
     def _run(self, cell: Cell) -> None:
         book, start = self.book, time.monotonic()
         is_fresh = not cell.folder(book.folder).exists()
-        left = sum(self._seconds(x) for key, x in self._left().items() if key in self.estimates)
-        self.say("", f"{_title(cell)} (about {_clock(left)} to go)")
+        self.say(
+            "", f"{_title(cell)} (about {_clock(sum(map(self._seconds, self._left())))} to go)"
+        )
         try:
-            figures = cell.run(book.folder, self.data, not self.say.console.quiet)
+            book.add(cell, cell.run(book.folder, self.data, not self.say.console.quiet))
         except FloatingPointError:
-            self.diverged[cell.key] = _title(cell)
-            self.say("It diverged.")
+            self.say("It diverged. So it is recorded, with whatever would start from it.")
+            for lost in (cell, *(other for other in self.chosen if other.starts_from(cell))):
+                book.add(lost, Figures.diverged(describe_hardware()))
             return
         finally:
             gc.collect()
-        add_records(
-            book.path, [Record(book.experiment, book.scale, *cell.key, figures, cell.fingerprint)]
-        )
         if is_fresh:
             self.expected += self.estimates[cell.key]
             self.taken += time.monotonic() - start

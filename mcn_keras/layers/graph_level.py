@@ -53,7 +53,7 @@ class GraphLevel(keras.layers.Layer):
         self.input_spec = keras.InputSpec(ndim=2)
 
     def build(self, input_shape: Shape) -> None:
-        entries = input_shape[-1]
+        entries = self._entries = input_shape[-1]
         if entries is None or max(map(max, self.sources)) >= entries:
             raise ValueError(f"sources={self.sources} do not fit an input of shape {input_shape}.")
         sizes = np.array([len(node) for node in self.sources])
@@ -79,13 +79,16 @@ class GraphLevel(keras.layers.Layer):
     def node_weights(self) -> list[Tensor]:
         """`V`, `t`, `a` and `c`, each with a first axis of nodes."""
         others = (self.bias, self.output_kernel, self.output_bias)
+        # Reshaping makes the gradient dense. Adam would not add up a sparse one's repeated rows.
+        kernel = ops.reshape(self.kernel, self.kernel.shape)
         return [
-            ops.take(self.kernel, self._rows, axis=0),
+            ops.take(kernel, self._rows, axis=0),
             *(ops.broadcast_to(x, (len(self.sources), x.shape[1])) for x in others),
         ]
 
     def call(self, inputs: Tensor) -> Tensor:
         kernel, bias, output_kernel, output_bias = self.node_weights()
+        inputs = ops.reshape(inputs, (-1, self._entries))  # A data pipeline may hide the size.
         hidden = apply_to_windows(inputs, self.windows, kernel) + bias[..., None]
         # With the units last, an activation such as softmax acts on the right axis.
         hidden = self.activation(ops.transpose(hidden, (2, 0, 1)))

@@ -105,7 +105,8 @@ class _LocallyConnected(keras.layers.Layer):
         self.windows = self._windows(size, channels, places).reshape(shape[:2])
         self.kernel = self._add("kernel", shape)
         self.bias = self._add("bias", (*places, self.filters)) if self.use_bias else None
-        self.input_spec = keras.InputSpec(shape=(None, *input_shape[1:]))
+        self._input_shape = (None, *input_shape[1:])
+        self.input_spec = keras.InputSpec(shape=self._input_shape)
 
     def _add(self, name: str, shape: Shape) -> keras.Variable:
         parts = {part: getattr(self, f"{name}_{part}") for part in PARTS}
@@ -128,8 +129,8 @@ class _LocallyConnected(keras.layers.Layer):
         return windows if self._channels_first else np.moveaxis(windows, self.rank, -1)
 
     def call(self, inputs: Tensor) -> Tensor:
-        shape = self.compute_output_shape(tuple(inputs.shape))[1:]
-        flat = ops.reshape(inputs, (-1, math.prod(inputs.shape[1:])))
+        shape = self.compute_output_shape(self._input_shape)[1:]
+        flat = ops.reshape(inputs, (-1, math.prod(self._input_shape[1:])))
         y = apply_to_windows(flat, self.windows, self.kernel)
         y = ops.transpose(y, (2, 1, 0) if self._channels_first else (2, 0, 1))
         y = ops.reshape(y, (-1, *shape))

@@ -12,6 +12,7 @@ from mcn_keras.models.compositional import (
 from mcn_keras.models.dag import DAG
 from mcn_keras.models.depth_study import MCN, Baseline
 from mcn_keras.models.fast import MCNFast, MCNSmall
+from mcn_keras.models.locality import Locality
 from mcn_keras.models.registry import create_model, list_models
 from mcn_keras.models.style import BlockStyle
 
@@ -23,6 +24,7 @@ __all__ = [
     "BlockStyle",
     "DAGNetwork",
     "DenseMCN",
+    "Locality",
     "MCNFast",
     "MCNSmall",
     "ResNeXt29",

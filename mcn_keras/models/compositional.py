@@ -13,7 +13,7 @@ from mcn_keras.layers.geometry import positive_int
 from mcn_keras.models.counting import count_parameters
 from mcn_keras.models.dag import DAG, Source
 
-MOST_MATCHED_PARAMETERS = 10**8
+MOST_MATCHED_PARAMETERS = 10**7
 
 
 def ShallowNetwork(inputs: int, units: int, activation: Any = "relu") -> keras.Model:
@@ -77,8 +77,7 @@ def match_parameters(build: Callable[[int], keras.Model], target: int | keras.Mo
 
     @functools.cache
     def count(units: int) -> int:
-        with keras.StatelessScope(initialize_variables=False):  # Allocates no weights.
-            return count_parameters(build(units).weights)
+        return count_parameters(build(units).weights)
 
     most = 1
     while count(most) < wanted:

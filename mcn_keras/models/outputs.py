@@ -29,6 +29,13 @@ def check_single_path(model: keras.Model) -> None:
         )
 
 
+def single_output(model: keras.Model, x: Any) -> Any:
+    """The inference output, whether the model wraps its input and output in lists or dicts."""
+    if not isinstance(model, keras.Sequential):
+        x = keras.tree.pack_sequence_as(model.input, [x])
+    return keras.tree.flatten(model(x, training=False))[0]
+
+
 def image_shape_of(model: keras.Model) -> tuple[Any, Any, int] | None:
     """`(height, width, channels)` if the model takes images. The sizes may be unknown."""
     check_single_path(model)

@@ -1,7 +1,7 @@
 """Running a model at another precision for a while."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import keras
 
@@ -34,3 +34,20 @@ def _is_preprocessing(layer: keras.layers.Layer) -> bool:
     return ".preprocessing." in type(layer).__module__ and not isinstance(
         layer, keras.layers.Rescaling
     )
+
+
+@contextmanager
+def exact_products() -> Iterator[None]:
+    """On accelerators, JAX and TensorFlow round the factors of a float32 product by default."""
+    with ExitStack() as stack:
+        if keras.backend.backend() == "jax":
+            import jax
+
+            stack.enter_context(jax.default_matmul_precision("highest"))
+        elif keras.backend.backend() == "tensorflow":
+            import tensorflow as tf
+
+            enable = tf.config.experimental.enable_tensor_float_32_execution
+            stack.callback(enable, tf.config.experimental.tensor_float_32_execution_enabled())
+            enable(False)
+        yield

@@ -20,8 +20,7 @@ Values = Any
 # Later steps are below the resolution of float32.
 MOST_STEPS = 12
 # What float32 may add to a square, or to one value of at most 1.
-ROUNDING = 2.0**-22
-MOST_WEIGHTS = 50_000_000
+ROUNDING = 2.0**-21
 
 
 def stack(parts: Sequence[Values]) -> Values:
@@ -56,17 +55,10 @@ class Circuit:
         self.inputs, self.steps = _outputs(inputs), steps
         self.error = 4.0 ** -(steps + 1) + ROUNDING
         self._blocks: list[dict[str, Values]] = []
-        self._weights = 0
 
     def maximum(self, a: Values, b: Values, keep: Values) -> tuple[Values, Values]:
         # A block needs at least one linear filter.
         linear = keep if keep.shape[0] else 0 * a[:1]
-        self._weights += a.shape[1] * (linear.shape[0] + 2 * a.shape[0])
-        if self._weights > MOST_WEIGHTS:
-            raise ValueError(
-                f"This network would store more than {MOST_WEIGHTS:,} weights, the limit. Ask for "
-                "fewer steps or terms."
-            )
         self._blocks.append({"L": linear, "W": a, "A": b})
         outputs = _outputs(linear.shape[0] + a.shape[0])
         return outputs[linear.shape[0] :], outputs[: keep.shape[0]]

@@ -2,6 +2,7 @@
 
 Each returns a float32 model from `(batch, inputs)` to `(batch, 1)`. On [-1, 1] its error is at
 most its `error_bound`, which allows for rounding. Each further step divides the error by 4.
+The bound is for true float32 products: on a GPU, turn TensorFloat-32 off.
 """
 
 from collections.abc import Sequence

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from mcn_keras.models.counting import count_nonzero_parameters
+from mcn_keras.models.precision import exact_products
 from mcn_keras.report.plots import Plot, line_plots
 from mcn_keras.theory import constructions
 from mcn_keras.theory.fourier_series import fourier
@@ -33,6 +34,7 @@ CASES: dict[str, tuple[Function, Callable[[int], keras.Model]]] = {
 }
 
 
+@exact_products()
 def plot_errors(steps: Iterable[int] = (2, 4, 6, 8, 10)) -> Any:
     """A Matplotlib figure of each construction's bound, and its largest error on random points."""
     plots, steps = [], list(steps)

@@ -16,7 +16,7 @@ from mcn_keras.theory.circuit import Circuit, Values, mix, plus
 from mcn_keras.theory.constructions import STEPS
 from mcn_keras.theory.targets import Function, Target
 
-# For 1, 2 and 3 inputs.
+# For 1, 2 and 3 inputs. The largest networks store about 40 million weights.
 MOST_ORDER, CHECKED_POINTS = (32, 16, 8), (8193, 769, 129)
 NEGLIGIBLE = 1e-9
 
@@ -80,7 +80,8 @@ def _coefficients(target: Target, order: int) -> np.ndarray:
 def _series_error(target: Target, coefficients: np.ndarray) -> float:
     x = np.linspace(-1, 1, CHECKED_POINTS[target.inputs - 1])
     gaps = _on_grid(target, x) - _along_each_axis(_basis(len(coefficients), x), coefficients)
-    between = sum(np.abs(np.diff(gaps, axis=axis)).max() / 2 for axis in range(target.inputs))
+    # Half a step's change would do for a smooth function. Twice it covers a root's cusp too.
+    between = sum(2 * np.abs(np.diff(gaps, axis=axis)).max() for axis in range(target.inputs))
     return float(np.abs(gaps).max() + between)
 
 

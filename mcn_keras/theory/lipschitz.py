@@ -16,6 +16,7 @@ from mcn_keras.deploy.affine import affine_of
 from mcn_keras.deploy.folding import simplify
 from mcn_keras.models.files import ModelOrPath, load_model
 from mcn_keras.models.graph import Call, Copier, float32_policy, tensors_in, trace
+from mcn_keras.models.precision import exact_products
 
 # Each activation's steepest slope; and for those with a dip, its depth.
 SLOPES = {
@@ -28,7 +29,6 @@ LINEAR = ("Dense", "EinsumDense", "Conv1D", "Conv2D", "Conv3D", "DepthwiseConv2D
 # These rise with each input, and no faster than they would if fed the inputs' slopes.
 RISING = ("Add", "Average", "Concatenate", "Maximum", "Flatten", "Reshape", "Permute", "Identity")
 RISING_FAMILIES = ("Pooling", "ZeroPadding", "Cropping")
-REARRANGING_OPERATIONS = ("Pad", "Take", "GetItem")
 # For rounding in the bound's own float32 sums.
 MARGIN = 1.0001
 
@@ -40,6 +40,11 @@ class _Reach:
     low: np.ndarray
     high: np.ndarray
     slope: np.ndarray
+
+    def __post_init__(self) -> None:
+        # A later maximum could swallow a NaN.
+        if not all(np.isfinite(part).all() for part in (self.low, self.high, self.slope)):
+            raise OverflowError
 
 
 def lipschitz_bound(model: ModelOrPath, low: Any = -1.0, high: Any = 1.0) -> float:
@@ -63,10 +68,12 @@ def lipschitz_bound(model: ModelOrPath, low: Any = -1.0, high: Any = 1.0) -> flo
         raise ValueError(f"`low` and `high` must be numbers, or of shape {shape[1:]}.") from None
     if not (np.isfinite(high - low) & (low <= high)).all():
         raise ValueError("`low` and `high` must be finite, with low <= high.")
-    with float32_policy(), np.errstate(over="ignore", invalid="ignore"):
-        outputs = graph.replay(_Reach(low, high, np.ones_like(low)), _step)
-    slopes = [float(output.slope.max()) for output in keras.tree.flatten(outputs)]
-    return math.inf if np.isnan(slopes).any() else MARGIN * max(slopes)
+    try:
+        with float32_policy(), exact_products(), np.errstate(over="ignore", invalid="ignore"):
+            outputs = graph.replay(_Reach(low, high, np.ones_like(low)), _step)
+    except OverflowError:
+        return math.inf
+    return MARGIN * max(float(output.slope.max()) for output in keras.tree.flatten(outputs))
 
 
 def steepest_slope(activation: Any, negative_slope: float = 0.2) -> float:
@@ -99,7 +106,8 @@ def _step(call: Call, *args: Any, **kwargs: Any) -> _Reach:
         return _Reach(
             np.minimum(*ends), np.maximum(*ends), x.slope * np.abs(affine.scale, dtype="float32")
         )
-    if is_stock and name in LINEAR:
+    is_adapted = getattr(layer, "lora_enabled", False) or getattr(layer, "quantization_mode", None)
+    if is_stock and name in LINEAR and not is_adapted:
         return _activated(layer.activation, _linear(layer, x))
     if type(layer) is layers.Activation:
         return _activated(layer.activation, x)
@@ -111,11 +119,20 @@ def _step(call: Call, *args: Any, **kwargs: Any) -> _Reach:
         return _Reach(through("low"), through("high"), x.slope * slope.astype("float32"))
     if type(layer) is layers.Minimum:
         return _Reach(through("low"), through("high"), through("slope", layers.Maximum()))
-    if is_stock and (
-        name in RISING + REARRANGING_OPERATIONS or any(x in name for x in RISING_FAMILIES)
-    ):
+    if is_stock and _only_rises(call):
         return _Reach(through("low"), through("high"), through("slope"))
     raise ValueError(f"No Lipschitz bound is known for {layer.name!r}, a {name}.")
+
+
+def _only_rises(call: Call) -> bool:
+    name = type(call.operation).__name__
+    if isinstance(call.operation, layers.Layer):
+        has_constants = len(call.inputs) < len(keras.tree.flatten(call.args))
+        return not has_constants and (name in RISING or any(x in name for x in RISING_FAMILIES))
+    # A constant among the arguments would be added to the slope.
+    constants = [*call.args[1:], *call.kwargs.values()]
+    is_zero_padding = name == "Pad" and all(x is None for x in constants)
+    return len(call.inputs) == 1 and (name in ("Take", "GetItem") or is_zero_padding)
 
 
 def _linear(layer: Any, x: _Reach) -> _Reach:
@@ -132,7 +149,7 @@ def _linear(layer: Any, x: _Reach) -> _Reach:
 def _activated(activation: Any, x: _Reach) -> _Reach:
     if activation is activations.softmax:
         # A row of its Jacobian sums to 2 p (1 - p) in absolute value.
-        slope = np.broadcast_to(x.slope.max(axis=-1, keepdims=True) / 2, x.slope.shape).copy()
+        slope = np.broadcast_to(x.slope.max() / 2, x.slope.shape).astype("float32")
         return _Reach(np.zeros_like(slope), np.ones_like(slope), slope)
     low, high = _run(activation, x.low), _run(activation, x.high)
     slope = (

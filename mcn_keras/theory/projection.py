@@ -6,10 +6,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from mcn_keras.layers import MCNBlock
+from mcn_keras.layers import GraphLevel, MCNBlock
 from mcn_keras.models.counting import count_parameters
 from mcn_keras.models.files import ModelOrPath, load_model
-from mcn_keras.models.graph import trace
+from mcn_keras.models.graph import Graph, trace
+from mcn_keras.models.precision import computing_in, exact_products
 
 MOST_ENTRIES = 50_000_000
 # Weaker directions of the Jacobian are float32's rounding.
@@ -21,9 +22,10 @@ class Projection(NamedTuple):
 
     Attributes:
         loss: That of the model's answers.
-        residual: That of the span of `D`, the Jacobian by the weights. It equals the loss exactly
-            where the gradient is zero, and is lower elsewhere.
-        residual_with_features: That of the span of `D` and the blocks' outputs: part (ii).
+        residual: That of the span of `D`, the Jacobian by all the weights, of which the paper
+            takes some. It equals the loss where the gradient is zero, and is lower elsewhere.
+        residual_with_features: That of the span of `D` and the blocks' outputs. Part (ii) says
+            that this too is the loss, if no `W` reads an earlier block's linear channels.
     """
 
     loss: float
@@ -32,15 +34,21 @@ class Projection(NamedTuple):
 
 
 def projection_residual(model: ModelOrPath, x: Any, y: Any) -> Projection:
-    """For a small network from vectors to vectors that ends in a linear `Dense` layer."""
+    """For a small network on vectors that ends in a linear `Dense` or a `GraphLevel`."""
     network = load_model(model)
     graph = trace(network)
     last = graph.calls[-1].operation
-    is_linear = isinstance(last, keras.layers.Dense) and last.activation is keras.activations.linear
+    is_linear = isinstance(last, GraphLevel) or (
+        isinstance(last, keras.layers.Dense) and last.activation is keras.activations.linear
+    )
     if not (is_linear and last.trainable) or len(network.outputs[0].shape) != 2:
         raise ValueError("Theorem 9 needs a model that ends in a trainable, linear Dense layer.")
     x, y = np.asarray(x, "float32"), np.asarray(y, float)
-    if x.shape[1:] != network.inputs[0].shape[1:] or not len(x) or y.size != len(x) * last.units:
+    if (
+        x.shape[1:] != network.inputs[0].shape[1:]
+        or not len(x)
+        or y.size != len(x) * network.outputs[0].shape[1]
+    ):
         raise ValueError(
             f"The model maps {network.inputs[0].shape} to {network.outputs[0].shape}. Received "
             f"x of shape {x.shape} and y of shape {y.shape}."
@@ -52,10 +60,16 @@ def projection_residual(model: ModelOrPath, x: Any, y: Any) -> Projection:
             f"The Jacobian would have {entries:,} entries; the limit is {MOST_ENTRIES:,}. Use "
             "fewer samples or a smaller model."
         )
+    with computing_in("float32", network), exact_products():
+        return _project(network, graph, x, y)
+
+
+def _project(network: keras.Model, graph: Graph, x: np.ndarray, y: np.ndarray) -> Projection:
     values = graph.run(ops.convert_to_tensor(x), lambda call, *a, **k: call.operation(*a, **k))
     features = [
         np.kron(
-            ops.convert_to_numpy(values[id(call.output)]).reshape(len(x), -1), np.eye(last.units)
+            ops.convert_to_numpy(values[id(call.output)]).reshape(len(x), -1),
+            np.eye(y.size // len(x)),
         )
         for call in graph.calls
         if isinstance(call.operation, MCNBlock)

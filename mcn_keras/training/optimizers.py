@@ -25,6 +25,13 @@ def orthogonalize(matrix: Tensor, dtype: str = "float32", steps: int = 3) -> Ten
     return ops.cast(x, matrix.dtype)
 
 
+def _dense(gradient: Tensor, variable: Any) -> Tensor:
+    # Reshaping also densifies TensorFlow's row-wise gradients, such as an embedding's.
+    return ops.reshape(
+        ops.convert_to_tensor(gradient, variable.dtype, sparse=False), variable.shape
+    )
+
+
 def _squared_norm(x: Tensor) -> Tensor:
     return ops.sum(ops.square(x))
 
@@ -73,7 +80,7 @@ class Muon(keras.optimizers.Optimizer):
 
     def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
         index = self._get_variable_index(variable)
-        gradient = ops.convert_to_tensor(gradient, variable.dtype, sparse=False)
+        gradient = _dense(gradient, variable)
         rate = ops.cast(learning_rate, variable.dtype)
         if self._is_kernel(variable):
             self._turn_kernel(gradient, variable, rate, self._momentums[index])
@@ -127,9 +134,7 @@ class NesterovSGD(keras.optimizers.Optimizer):
 
     def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
         buffer = self._momentums[self._get_variable_index(variable)]
-        gradient = (
-            ops.convert_to_tensor(gradient, variable.dtype, sparse=False) + self.l2 * variable
-        )
+        gradient = _dense(gradient, variable) + self.l2 * variable
         velocity = buffer * self.momentum + gradient
         self.assign(buffer, velocity)
         rate = ops.cast(learning_rate, variable.dtype)

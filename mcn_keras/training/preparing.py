@@ -233,7 +233,11 @@ def _absolute(spec: str, *names: str) -> str:
 def _with_inherited_layout(settings: Settings) -> Settings:
     """Weights fit only the width, and for their own model the blocks, that their run had."""
     path = Path(settings.weights or "").expanduser()
-    config = settings.weights and run_folder.stored_config(path if path.is_dir() else path.parent)
+    config = (
+        settings.weights
+        and path.exists()
+        and run_folder.stored_config(path if path.is_dir() else path.parent)
+    )
     stored = config or {}
     keys = ["width", *(vars(settings.style()) if stored.get("model") == settings.model else [])]
     inherited = {key: stored[key] for key in keys if key in stored}

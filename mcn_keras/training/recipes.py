@@ -170,7 +170,7 @@ def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str
         "optimizer": "muon",
         "epochs": epochs,
         "hard_share": share,
-        "distillation": pace.distillation if _answers(dataset) <= MOST_ANSWERS // 4 else 0.0,
+        "distillation": pace.distillation if _answers(dataset) <= MOST_ANSWERS // 16 else 0.0,
         "batch_size": batch_size,
         "learning_rate": float(f"{rate:.3g}"),
         "label_smoothing": 0.2,

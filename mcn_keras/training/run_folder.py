@@ -91,7 +91,9 @@ def check_available(out: PathOrNone) -> None:
 def identity(config: Config) -> dict[str, Any]:
     """What must be the same for two starts to be one run."""
     record = config[RECORD]
-    settings = {key: value for key, value in config.items() if key not in (RECORD, *FREE_TO_CHANGE)}
+    # Only a model of one's own has an input scale, and its file may move too.
+    free = (RECORD, *FREE_TO_CHANGE, *(["model"] if "input_scale" in config else []))
+    settings = {key: value for key, value in config.items() if key not in free}
     return {"command": record.get("command"), **settings, **record.get("fingerprints", {})}
 
 

@@ -101,7 +101,8 @@ class Stepper:
         if self.tally.confidence.shape[0]:
             seen = epoch.order[steps.start * size : progress.step * size]
             progress.confidence[seen] = self.tally.confidence.numpy()[seen]
-            progress.answers[seen] = self.tally.answers.numpy()[seen]
+            if self.plan.distillation:
+                progress.answers[seen] = self.tally.answers.numpy()[seen]
 
     def _share_statistics(self) -> None:
         """Each replica keeps its own moving statistics. The first one's are the model's."""
