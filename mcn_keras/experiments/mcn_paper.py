@@ -46,7 +46,7 @@ HEAD_SCALES: dict[str, Layout] = {
 }
 RESNEXT_SCALES = HEAD_SCALES | {
     "gpu": (1, _long(60, 128, 0.02), _long(20, 128, 0.0346)),
-    "cpu": (0.0625, _short(2, 64, 0.0775), _short(1, 64, 0.11)),
+    "cpu": (0.0625, _short(1, 64, 0.11), _short(1, 64, 0.11)),
     "smoke": (0.02, SMOKE, SMOKE),
 }
 

@@ -89,7 +89,7 @@ WIDEST = WIDER | {"h2_1": ["h1_1", "h1_2", "h1_3"], "h2_2": ["h1_2", "h1_3", "h1
 COMPOSITIONAL_SCALES = {
     "paper": ((125, 250, 500, 1000, 2000), Search(200, 100, 60_000, (50, 100, 200, 500, 1000))),
     "gpu": ((125, 250, 500, 1000, 2000), Search(20, 30, 60_000, (100, 200, 500))),
-    "cpu": ((250, 1000), Search(4, 9, 60_000, (100, 250))),
+    "cpu": ((250, 1000), Search(4, 12, 60_000, (200,))),
     "smoke": ((250,), Search(2, 2, 400, (20,))),
 }
 SIZES = sorted({size for sizes, _ in COMPOSITIONAL_SCALES.values() for size in sizes})

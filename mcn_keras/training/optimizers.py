@@ -135,9 +135,22 @@ class NesterovSGD(keras.optimizers.Optimizer):
     def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
         buffer = self._momentums[self._get_variable_index(variable)]
         gradient = _dense(gradient, variable) + self.l2 * variable
+        rate = ops.cast(learning_rate, variable.dtype)
+        if keras.backend.backend() == "tensorflow":
+            import tensorflow as tf
+
+            # In place: the lines below would hold several more copies of the weights.
+            tf.raw_ops.ResourceApplyMomentum(
+                var=variable.handle,
+                accum=buffer.value.handle,
+                lr=rate,
+                grad=gradient,
+                momentum=ops.cast(self.momentum, variable.dtype),
+                use_nesterov=True,
+            )
+            return
         velocity = buffer * self.momentum + gradient
         self.assign(buffer, velocity)
-        rate = ops.cast(learning_rate, variable.dtype)
         self.assign_sub(variable, rate * (gradient + self.momentum * velocity))
 
     def get_config(self) -> dict[str, Any]:
