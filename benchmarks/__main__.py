@@ -1,4 +1,4 @@
-"""Every CPU benchmark, in about an hour: python benchmarks cifar10.npz"""
+"""Steps, serving, waits and time to accuracy, in about an hour: python benchmarks cifar10.npz"""
 
 import sys
 

@@ -1,6 +1,6 @@
 """`mcn_fast` as the CIFAR-10 speed records are scored: six views, and compilation set apart.
 
-    python benchmarks/record.py cifar10.npz --epochs 23 31 --batch-size 1000
+    python benchmarks/record.py cifar10.npz --epochs 24 31 --batch-size 1000
 
 Choose among the lines by validation accuracy.
 """
@@ -29,7 +29,7 @@ class Clock(keras.callbacks.Callback):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    parser.add_argument("--epochs", type=int, nargs="+", default=[23])
+    parser.add_argument("--epochs", type=int, nargs="+", default=[24])
     parser.add_argument("--batch-size", type=int, default=1000)
     parser.add_argument("--limit", type=int)
     arguments = parser.parse_args()

@@ -1,6 +1,6 @@
 """Training a head on a frozen ImageNet ResNet18: cached features beside the backbone inside `fit`.
 
-    python benchmarks/transfer.py cifar100.npz --limit 15000
+    python benchmarks/transfer.py cifar100.npz --limit 10000
 
 All three train the same head with the same recipe. The times include compilation and the cache.
 """

@@ -66,8 +66,7 @@ def evaluate(
     """
     check_views(views)
     model, source = load_model(model), open_source(data)
-    height, width, channels = _image_shape(model)
-    shape = (height or source.image_shape[0], width or source.image_shape[1], channels)
+    shape = source.filled(_image_shape(model))
 
     def read(name: str) -> Split:
         split = source.read(name, shape)

@@ -39,7 +39,8 @@ Model = Annotated[
     ),
 ]
 FreezeBackbone = Annotated[
-    bool | None, Option(help="Train only the head. Default: only for your own model.")
+    bool | None,
+    Option(help="Train only the head. Default: for your own model, and photos with no --model."),
 ]
 Config = Annotated[
     Path | None, Option(help="A TOML file of settings, such as a run's config.toml.")
@@ -54,7 +55,9 @@ Weights = Annotated[
     str | None, Option(help="A .keras file, run folder or hf:// address; imagenet or cifar10.")
 ]
 Views = Annotated[int, Option(help="Test-time views to average: 1, 2 (mirror) or 6 (and shifts).")]
-Epochs = Annotated[int | None, tuning("Passes over the training images.", min=1)]
+Epochs = Annotated[
+    int | None, tuning("Epochs. All but the first show --hard-share of the images.", min=1)
+]
 ImageSize = Annotated[int | None, tuning("The side to resize images to.", min=4)]
 InputScale = Annotated[str | None, tuning("Your model's pixels: 0-255, 0-1, tf, torch or caffe.")]
 BatchSize = Annotated[int | None, tuning("Images in a step.", min=2)]

@@ -189,6 +189,15 @@ def test_an_adapted_normalization_shows_its_scale(divisor, scale):
     assert input_scale.evident_scale(keras.Sequential([keras.Input((4, 4, 3)), norm])) == scale
 
 
+def test_class_names_do_not_make_a_model_take_raw_pixels(own_file, tmp_path):
+    named = mcn.append_mcn(own_file, class_names=["a", "b"])
+    with pytest.warns(UserWarning, match="will get pixels of 0-255"):
+        input_scale.taking_raw_pixels(named, None)
+    options = {"epochs": 1, "limit": 32, "input_scale": "0-255", "saved_model": False}
+    trained = mcn.train(own_file, "digits", tmp_path, verbose=False, **options).model
+    assert {input_scale.evident_scale(x) for x in (trained, mcn.fold(trained))} == {"0-255"}
+
+
 def test_predict_and_export_take_an_input_scale_and_warn_without_one(own_file, tmp_path):
     write_folder(tmp_path, ("a",), each=1)
     with pytest.warns(UserWarning, match="0-255"):

@@ -83,6 +83,10 @@ class Source:
     notes: list[str] = field(default_factory=list)
     is_folder: bool = False
 
+    def filled(self, shape: tuple[Any, Any, int]) -> ImageShape:
+        """A model's input shape, with the data's sizes where it leaves them open."""
+        return shape[0] or self.image_shape[0], shape[1] or self.image_shape[1], shape[2]
+
     @property
     def scored_split(self) -> str:
         """The split that accuracy is reported on."""

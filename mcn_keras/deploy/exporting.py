@@ -129,8 +129,7 @@ def _int8_images(model: keras.Model, data: DataSpec) -> tuple[np.ndarray, np.nda
     if shape is None or len(output) != 2 or (output[1] == 1 and output_kind(model) == "values"):
         raise ValueError(f"int8 is for image classifiers, and {model.name!r} is not one.")
     source = open_source(data)
-    height, width, _ = source.image_shape
-    split = source.read(source.splits[0], (shape[0] or height, shape[1] or width, shape[2]))
+    split = source.read(source.splits[0], source.filled(shape))
     if len(split) < 20:
         raise ValueError(f"int8 needs at least 20 images, but {source.name} has {len(split)}.")
     images = split.sample(2 * CALIBRATION_IMAGES, 0).images()

@@ -49,7 +49,7 @@ class Training(Cell):
             # A cell goes on as it began, even on a device that prefers another precision.
             precision = (run_folder.stored_config(folder) or {}).get("precision")
             options = {"precision": precision, "strategy": "single", "saved_model": False}
-            base = self.base and self.base.folder(root)
+            base = self.base.folder(root) if self.base else None
             self._train(base, data=data, out=folder, verbose=verbose, **wanted, **options)
         stored = run_folder.stored_config(folder) or {}
         check_settings(folder, stored, wanted)
@@ -69,8 +69,8 @@ class Training(Cell):
     def estimate_seconds(self) -> float:
         settings = Settings.parse(self.network | self.recipe)
         work = _multiply_adds(Settings.parse(self.network))
-        timed = replace(
-            settings, **dict.fromkeys(vars(settings.style())), epochs=1, model=self._timed_model
+        timed = Settings.parse(
+            self.recipe | {"model": self._timed_model, "width": settings.width, "epochs": 1}
         )
         tracing, step = _time_steps(timed)
         frozen = (1 - FORWARD_SHARE) * self._frozen_multiply_adds()

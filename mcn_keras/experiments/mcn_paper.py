@@ -170,7 +170,7 @@ def _depth_sections(summaries: Summaries) -> list[Section]:
     note = (
         "The paper gives these as plots only: MCN's loss falls and its accuracy rises with every "
         "layer, and it beats the baseline at every depth. A grown network is the one before it "
-        "after one step of `mcn grow`, so it has had more epochs, and its new block is smaller. "
+        "after one step of growth, so it has had more epochs, and its new block is smaller. "
         "Where its parameters do not rise, that block validated worse and was dropped."
     )
     return [Section("Depth", note, tables, plots)]

@@ -18,7 +18,7 @@ PUBLISHED = {"recipe": "paper", "epochs": 60, "validation_share": 0.0}
 LOCALITY_RECIPES = {
     "paper": PUBLISHED,
     "gpu": PUBLISHED,
-    "cpu": PUBLISHED | {"epochs": 6},
+    "cpu": PUBLISHED | {"epochs": 18},
     "smoke": SMOKE | {"recipe": "paper"},
 }
 
@@ -37,15 +37,8 @@ def _locality_cells(scale: str) -> list[Training]:
 
 
 def _locality_sections(summaries: Summaries) -> list[Section]:
-    rows = [
-        [
-            title,
-            accuracy_text(found := summaries.get(("figure6", kind))),
-            loss_text(found),
-            *size_texts(found),
-        ]
-        for kind, title in KINDS.items()
-    ]
+    found = {title: summaries.get(("figure6", kind)) for kind, title in KINDS.items()}
+    rows = [[title, accuracy_text(x), loss_text(x), *size_texts(x)] for title, x in found.items()]
     note = (
         "The paper finds that locality, and not weight sharing, is what makes convolutions good: "
         "both local networks beat both dense ones by far."
@@ -78,10 +71,10 @@ NETWORKS = {
     "shallow": "shallow",
     "tree": "binary tree",
     "mcn": "dense MCN",
-    "wider": "tree, nodes read 4 inputs",
-    "widest": "and then 3 nodes",
+    "wider": "wider tree",
+    "widest": "widest tree",
 }
-# Figure 13's graphs, which contain the tree.
+# Figure 13's graphs, which contain the tree. Its description is partial, so these are ours.
 WIDER = DAG.tree(8).nodes | {f"h1_{i + 1}": [(2 * i + j) % 8 for j in range(4)] for i in range(4)}
 WIDEST = WIDER | {"h2_1": ["h1_1", "h1_2", "h1_3"], "h2_2": ["h1_2", "h1_3", "h1_4"]}
 
@@ -163,7 +156,8 @@ def _compositional_sections(summaries: Summaries) -> list[Section]:
     note = (
         "Test error, as a share of the target's variance, for the trial with the least validation "
         "error; and in brackets the parameters. Noise alone accounts for 0.01 in Figures 9 "
-        "and 10."
+        "and 10. The wider tree's first nodes read four inputs; the widest's second ones also read "
+        "three nodes."
     )
     by_inputs = Plot(
         "A tree of sines", "inputs", lines({f"inputs{n}": n for n in DIMENSIONS}), True, True

@@ -22,13 +22,12 @@ from mcn_keras.experiments.records import (
     read_records,
     summarize,
 )
+from mcn_keras.inference import PathLike
 from mcn_keras.report.pages import write_experiment
 from mcn_keras.training import run_folder
 from mcn_keras.training.device import describe_hardware, detect_device
 from mcn_keras.training.progress import Narrator
-
-PathLike = str | os.PathLike[str]
-MOST_SEEDS = 100
+from mcn_keras.training.settings import check_seeds
 
 
 @dataclass(frozen=True)
@@ -108,8 +107,8 @@ def _listed(value: PathLike | Sequence[PathLike] | None) -> list[str]:
 def _check_options(scale: str, seeds: int | None, minutes: float | None) -> None:
     if scale not in SCALES:
         raise ValueError(f"scale must be one of {', '.join(SCALES)}, not {scale!r}.")
-    if seeds is not None and not 1 <= seeds <= MOST_SEEDS:
-        raise ValueError(f"seeds must be between 1 and {MOST_SEEDS}, not {seeds}.")
+    if seeds is not None:
+        check_seeds(seeds)
     if minutes is not None and not minutes > 0:
         raise ValueError(f"minutes must be above 0, not {minutes}.")
 

@@ -105,7 +105,7 @@ class _LocallyConnected(keras.layers.Layer):
         self.windows = self._windows(size, channels, places).reshape(shape[:2])
         self.kernel = self._add("kernel", shape)
         self.bias = self._add("bias", (*places, self.filters)) if self.use_bias else None
-        self._input_shape = (None, *input_shape[1:])
+        self._input_shape: Shape = (None, *input_shape[1:])
         self.input_spec = keras.InputSpec(shape=self._input_shape)
 
     def _add(self, name: str, shape: Shape) -> keras.Variable:

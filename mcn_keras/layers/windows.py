@@ -17,4 +17,4 @@ def apply_to_windows(x: Tensor, windows: np.ndarray, kernel: Tensor) -> Tensor:
     if windows.max() == x.shape[-1]:
         columns = ops.pad(columns, ((0, 1), (0, 0)))
     patches = ops.take(columns, windows, axis=0)
-    return ops.einsum("pkf,pkb->pfb", kernel, patches)
+    return ops.matmul(ops.transpose(kernel, (0, 2, 1)), patches)

@@ -9,13 +9,17 @@ from mcn_keras.layers import LocallyConnected1D, LocallyConnected2D
 from mcn_keras.models.graph import Call, trace
 
 
-def count_parameters(weights: list[keras.Variable]) -> int:
+def _parameters(weights: list[keras.Variable]) -> list[keras.Variable]:
     """As PyTorch and the paper count them: without running statistics."""
-    return sum(math.prod(w.shape) for w in weights if not w.name.startswith("moving_"))
+    return [weight for weight in weights if not weight.name.startswith("moving_")]
+
+
+def count_parameters(weights: list[keras.Variable]) -> int:
+    return sum(math.prod(w.shape) for w in _parameters(weights))
 
 
 def count_nonzero_parameters(weights: list[keras.Variable]) -> int:
-    return sum(np.count_nonzero(w.numpy()) for w in weights if not w.name.startswith("moving_"))
+    return sum(int(np.count_nonzero(w.numpy())) for w in _parameters(weights))
 
 
 def count_multiply_adds(model: keras.Model) -> int:

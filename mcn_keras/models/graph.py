@@ -38,6 +38,9 @@ class Call:
     def inputs(self) -> list[KerasTensor]:
         return tensors_in((self.args, self.kwargs))
 
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return self.operation(*args, **kwargs)
+
 
 @dataclass
 class Graph:

@@ -12,7 +12,7 @@ from keras import KerasTensor, layers
 from mcn_keras.layers import BatchNorm, MCNBlock, NamedClasses
 from mcn_keras.layers.geometry import positive_int
 from mcn_keras.models.parts import Tap, conv, conv_norm_relu, he_initializer, norm_relu
-from mcn_keras.models.style import USUAL, BlockStyle
+from mcn_keras.models.style import BlockStyle
 
 HEAD_PREFIX = "head_"
 POOL, LOGITS, PREDICTIONS = (HEAD_PREFIX + name for name in ("pool", "logits", "predictions"))
@@ -94,7 +94,7 @@ def _summed(reads: Sequence[tuple[Tap, int]], filters: int, stride: int, name: s
 
 
 def transfer_head(
-    head: str, taps: Taps, filters: int, style: BlockStyle = USUAL, prefix: str = HEAD_PREFIX
+    head: str, taps: Taps, filters: int, style: BlockStyle, prefix: str = HEAD_PREFIX
 ) -> KerasTensor:
     """Our head for a trained backbone, whose `skip` and `x0` are at most twice the size of `x`.
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from mcn_keras.models.heads import LOGITS
+
 REPOSITORY, FILE = "timm/resnet18.a1_in1k", "model.safetensors"
 SHA256 = "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612"
 MEAN, SPREAD = np.array([0.485, 0.456, 0.406]) * 255, np.array([0.229, 0.224, 0.225]) * 255
@@ -47,4 +49,4 @@ def read_layers(path: Path) -> dict[str, list[np.ndarray]]:
         found[ours] = [arrays[f"{conv}.weight"].transpose(2, 3, 1, 0)]
         parts = ("weight", "bias", "running_mean", "running_var")
         found[f"{ours}_bn"] = [arrays[f"{norm}.{part}"] for part in parts]
-    return found | {"head_logits": [arrays["fc.weight"].T, arrays["fc.bias"]]}
+    return found | {LOGITS: [arrays["fc.weight"].T, arrays["fc.bias"]]}

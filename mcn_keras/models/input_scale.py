@@ -9,8 +9,7 @@ import numpy as np
 from keras import layers
 
 from mcn_keras.models import imagenet
-from mcn_keras.models.files import class_names_of
-from mcn_keras.models.graph import all_layers, float32_policy, trace
+from mcn_keras.models.graph import Call, all_layers, float32_policy, trace
 from mcn_keras.models.outputs import as_probabilities, image_shape_of, output_kind
 from mcn_keras.models.temperature import losses_by_factor
 
@@ -26,8 +25,8 @@ SCALES = {
 
 
 def evident_scale(model: keras.Model) -> str | None:
-    """The scale, where the model is one of ours or its first layers show it."""
-    if class_names_of(model) or model.inputs[0].dtype == "uint8":
+    """The scale, where the model's first layers show it, as those of all that we train do."""
+    if model.inputs[0].dtype == "uint8":
         return RAW
     for layer in all_layers(model):
         if layer.name == LAYER or (
@@ -79,7 +78,7 @@ def _statistics_misfit(model: keras.Model, norm: layers.Layer) -> Callable[[np.n
     mean, variance = norm.moving_mean.numpy(), norm.moving_variance.numpy() + 1e-8
 
     def misfit(x: np.ndarray) -> float:
-        seen = front.replay(x, lambda call, *args, **kwargs: call.operation(*args, **kwargs))
+        seen = front.replay(x, Call.run)
         seen = keras.ops.convert_to_numpy(seen).astype(float).reshape(-1, len(mean))
         spread = np.abs(np.log((seen.var(axis=0) + 1e-8) / variance))
         return float(np.mean(spread + np.abs(seen.mean(axis=0) - mean) / np.sqrt(variance)))
@@ -94,7 +93,10 @@ def _scales_for(channels: int) -> dict[str, tuple[np.ndarray, np.ndarray]]:
 def taking_raw_pixels(
     model: keras.Model, scale: str | None, shape: tuple[int, ...] | None = None
 ) -> keras.Model:
-    """The model behind a layer that turns 0-255 into `scale`; with `shape`, for that shape only."""
+    """The model behind a layer that turns 0-255 into `scale`.
+
+    With `shape`, the result takes that shape only, and its scale is evident.
+    """
     own_shape = image_shape_of(model)
     if own_shape is None:
         if scale:
@@ -107,12 +109,13 @@ def taking_raw_pixels(
             stacklevel=3,
         )
         scale = RAW
+    needs_mark = shape is not None and evident_scale(model) != RAW
     shape, channels = shape or own_shape, own_shape[-1]
     if scale not in _scales_for(channels):
         raise ValueError(
             f"The input scale must be one of {list(_scales_for(channels))}, not {scale!r}."
         )
-    if scale == RAW and shape == own_shape:
+    if scale == RAW and shape == own_shape and not needs_mark:
         return model
     x = images = keras.Input(shape, name="images")
     if scale != RAW:
@@ -121,6 +124,8 @@ def taking_raw_pixels(
             layer = layers.Conv2D(channels, 1, trainable=False, name=LAYER)
         x = layer(images)
         layer.set_weights([matrix[None, None, :channels, :channels], shift[:channels]])
+    elif needs_mark:
+        x = layers.Identity(dtype="float32", name=LAYER)(images)
     wrapped = keras.Model(images, keras.tree.flatten(model(x))[0], name=model.name)
     if names := getattr(model, "class_names", None):
         wrapped.class_names = names

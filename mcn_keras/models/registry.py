@@ -62,5 +62,8 @@ def find_entry(name: str) -> Entry:
 
 
 def create_model(name: str = "mcn_small", **options: Unpack[ModelOptions]) -> keras.Model:
-    """Builds a registered model, which takes 0-255 pixels. See `ModelOptions` for the options."""
+    """Builds a registered model, which takes 0-255 pixels.
+
+    `help(mcn.models.assemble.ModelOptions)` lists the options.
+    """
     return find_entry(name).build(**options)

@@ -83,11 +83,10 @@ def line_plots(plots: Sequence[Plot], y_label: str = "") -> Any:
         if plot.log_y and any(plot.lines.values()):
             panel.set_yscale("log")
         if plot.log_x and any(plot.lines.values()):
-            panel.set_xscale("log")
-            places = sorted({x for points in plot.lines.values() for x, *_ in points})
-            if len(places) <= 4:
-                panel.set_xticks(places, [f"{x:,}" for x in places])
-                panel.set_xticks([], minor=True)
+            panel.set_xscale("log", base=2)
+            panel.xaxis.set_major_formatter("{x:,.0f}")
+        else:
+            panel.locator_params(axis="x", nbins=6 if columns < 3 else 4)
         panel.set_title(plot.title, fontsize="medium")
         panel.set_xlabel(plot.x_label)
     for panel in panels[len(plots) :]:

@@ -121,7 +121,7 @@ class Circuit:
 
     def model(self, y: Values, error_bound: float, name: str) -> keras.Model:
         x = inputs = keras.Input((self.inputs.shape[0],), name="x")
-        options = {"kernel_initializer": "zeros", "dtype": "float32"}
+        options: dict[str, Any] = {"kernel_initializer": "zeros", "dtype": "float32"}
         for number, operators in enumerate(self._blocks, start=1):
             sizes = operators["L"].shape[0], operators["W"].shape[0]
             block = MCNBlock(

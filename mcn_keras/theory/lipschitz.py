@@ -25,7 +25,15 @@ SLOPES = {
     **{activations.sigmoid: 0.25, activations.silu: 1.1, activations.gelu: 1.13},
 }
 DIPS = {activations.silu: -0.28, activations.gelu: -0.171}
-LINEAR = ("Dense", "EinsumDense", "Conv1D", "Conv2D", "Conv3D", "DepthwiseConv2D")
+LINEAR = (
+    "Dense",
+    "EinsumDense",
+    "Conv1D",
+    "Conv2D",
+    "Conv3D",
+    "DepthwiseConv1D",
+    "DepthwiseConv2D",
+)
 # These rise with each input, and no faster than they would if fed the inputs' slopes.
 RISING = ("Add", "Average", "Concatenate", "Maximum", "Flatten", "Reshape", "Permute", "Identity")
 RISING_FAMILIES = ("Pooling", "ZeroPadding", "Cropping")
@@ -152,9 +160,7 @@ def _activated(activation: Any, x: _Reach) -> _Reach:
         slope = np.broadcast_to(x.slope.max() / 2, x.slope.shape).astype("float32")
         return _Reach(np.zeros_like(slope), np.ones_like(slope), slope)
     low, high = _run(activation, x.low), _run(activation, x.high)
-    slope = (
-        high if activation is activations.exponential else np.float32(steepest_slope(activation))
-    )
+    steepest = high if activation is activations.exponential else steepest_slope(activation)
     if activation in DIPS:
         low, high = np.where(x.low < 0, np.float32(DIPS[activation]), low), np.maximum(low, high)
-    return _Reach(low, high, x.slope * slope)
+    return _Reach(low, high, x.slope * steepest)

@@ -9,7 +9,7 @@ from keras import ops
 from mcn_keras.layers import GraphLevel, MCNBlock
 from mcn_keras.models.counting import count_parameters
 from mcn_keras.models.files import ModelOrPath, load_model
-from mcn_keras.models.graph import Graph, trace
+from mcn_keras.models.graph import Call, Graph, trace
 from mcn_keras.models.precision import computing_in, exact_products
 
 MOST_ENTRIES = 50_000_000
@@ -65,7 +65,7 @@ def projection_residual(model: ModelOrPath, x: Any, y: Any) -> Projection:
 
 
 def _project(network: keras.Model, graph: Graph, x: np.ndarray, y: np.ndarray) -> Projection:
-    values = graph.run(ops.convert_to_tensor(x), lambda call, *a, **k: call.operation(*a, **k))
+    values = graph.run(ops.convert_to_tensor(x), Call.run)
     features = [
         np.kron(
             ops.convert_to_numpy(values[id(call.output)]).reshape(len(x), -1),

@@ -16,14 +16,13 @@ MOST_VALUES = 10**9
 
 @dataclass(frozen=True)
 class Target:
-    """A function from `(samples, inputs)` to `(samples,)`, and the graph that it is made on.
+    """A function from `(samples, inputs)` to `(samples,)`.
 
     `noise` is the standard deviation of what `sample` adds, as a share of the function's own.
     """
 
     function: Function
     inputs: int
-    graph: DAG | None = None
     noise: float = 0.0
 
     @classmethod
@@ -49,7 +48,7 @@ class Target:
                 values[name] = functions[name](*(values[source] for source in dag.nodes[name]))
             return values[dag.output]
 
-        return cls(function, dag.inputs, dag)
+        return cls(function, dag.inputs)
 
     def __call__(self, x: Any) -> np.ndarray:
         x = np.asarray(x, float)
@@ -87,7 +86,7 @@ class Target:
         )
         if sorted(places) != list(range(self.inputs)):
             raise ValueError(f"`order` must hold each of the {self.inputs} inputs once: {order}")
-        return replace(self, function=lambda x: self.function(x[:, places]), graph=None)
+        return replace(self, function=lambda x: self.function(x[:, places]))
 
 
 def _tree(*levels: Node) -> Target:
@@ -134,12 +133,12 @@ def figure8() -> Target:
     )
 
 
-def figure11(inputs: int = 8, units: int = 100, seed: int = 0) -> Target:
+def figure11() -> Target:
     """Not compositional: a sum of ReLUs with normal weights, each of which reads every input."""
-    random = np.random.default_rng(seed)
-    kernel = random.normal(size=(positive_int("inputs", inputs), positive_int("units", units)))
-    bias, weights = random.normal(size=(2, units))
-    return Target(lambda x: _relu(x @ kernel + bias) @ weights, inputs)
+    random = np.random.default_rng(0)
+    kernel = random.normal(size=(8, 100))
+    bias, weights = random.normal(size=(2, 100))
+    return Target(lambda x: _relu(x @ kernel + bias) @ weights, 8)
 
 
 def sine_tree(inputs: int) -> Target:

@@ -22,6 +22,7 @@ from mcn_keras.training.fitting import fit
 from mcn_keras.training.preparing import Request, prepare_own, prepare_registered
 from mcn_keras.training.progress import Narrator
 from mcn_keras.training.recipes import make_plan
+from mcn_keras.training.settings import check_seeds
 
 # MCN goes first, since it needs every tap that the others do.
 TITLES = {
@@ -30,7 +31,6 @@ TITLES = {
     "conv": "two convolutions",
     "linear": "linear probe",
 }
-MOST_SEEDS = 100
 
 
 @dataclass
@@ -102,8 +102,7 @@ def compare(
         verbose: Whether to show progress.
         **options: Fields of `Settings`, such as `epochs`, `limit` or `image_size`.
     """
-    if not 1 <= seeds <= MOST_SEEDS:
-        raise ValueError(f"seeds must be between 1 and {MOST_SEEDS}, not {seeds}.")
+    check_seeds(seeds)
     say, request = Narrator(verbose), Request.read(model, data, None, options)
     if request.own_model is None:
         chosen = request.settings

@@ -44,15 +44,12 @@ def cut_at_frozen(model: keras.Model) -> Halves:
             learning.append(call)
     taps = list({id(x): x for call in learning for x in call.inputs if id(x) in fixed}.values())
 
-    def call_it(call: Call, *args: Any, **kwargs: Any) -> Any:
-        return call.operation(*args, **kwargs)
-
     images = graph.new_input()
-    frozen = keras.Model(images, graph.up_to(taps).replay(images, call_it))
+    frozen = keras.Model(images, graph.up_to(taps).replay(images, Call.run))
     inputs = [keras.Input(batch_shape=tap.shape, dtype=tap.dtype) for tap in taps]
     rest = Graph(taps, learning, graph.output)
     names = [last.operation.name if (last := graph.producer(tap)) else "" for tap in taps]
-    return Halves(frozen, keras.Model(inputs, rest.replay(inputs, call_it)), names)
+    return Halves(frozen, keras.Model(inputs, rest.replay(inputs, Call.run)), names)
 
 
 def _is_fixed(call: Call) -> bool:

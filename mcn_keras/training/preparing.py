@@ -134,7 +134,7 @@ def prepare_own(request: Request, say: Narrator) -> Setup:
         raise ValueError(
             f"{settings.model} takes images of {shape[:2]}, not {settings.image_size}."
         )
-    dataset = request.load_data(_filled(shape, request.source), say)
+    dataset = request.load_data(request.source.filled(shape), say)
     if settings.input_scale is None:
         sample = dataset.train.sample(2 * inference_batch_size(dataset.image_shape), 0)
         labels = sample.labels if own_model.has_same_classes(model, dataset.class_names) else None
@@ -162,7 +162,7 @@ def prepare_registered(request: Request, say: Narrator) -> Setup:
         side = min(max(*shape[:2], IMAGENET_SIDES[0]), IMAGENET_SIDES[1])
         shape = (side, side, 3)
     elif trained and trained.input_shape:
-        shape = _filled(trained.input_shape, request.source)
+        shape = request.source.filled(trained.input_shape)
     settings = _with_inherited_layout(replace(settings, model=name))
     family = find_entry(name).family
     options: dict[str, Any] = {"width": settings.width, "style": settings.style()}
@@ -212,10 +212,6 @@ def _name_for(trained: Trained | None, settings: Settings) -> str:
             f"{settings.weights} is not from `mcn list`. Pass it as the model instead."
         )
     return trained.name if trained else DEFAULT
-
-
-def _filled(shape: tuple[Any, Any, int], source: Source) -> ImageShape:
-    return shape[0] or source.image_shape[0], shape[1] or source.image_shape[1], shape[2]
 
 
 def _names_a_file(model: str) -> bool:

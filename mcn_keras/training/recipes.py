@@ -34,6 +34,7 @@ LARGE_DATA_PACES = {
     "mcn_small": Pace(3.8, hard_share=0.4, rate_scale=3.8, side_per_shift=32, distillation=0.5),
     "mcn_fast": Pace(12.5, hard_share=0.5, rate_scale=5.8, jitter=0.2, distillation=0.7),
 }
+PIXELS_A_STEP = 2**21
 FINE_TUNING_RATE = 0.004
 # Each step passes over them all, and positions must be exact in float32.
 MOST_ANSWERS = 2**25
@@ -147,7 +148,7 @@ def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str
     frozen = bool(settings.freeze_backbone)
     pretrained = bool(settings.weights) or settings.input_scale is not None
     # Small datasets need small batches to get enough steps, and large images to fit in memory.
-    most = 64 if family == "resnext29" else min(256, 2**21 // (height * width))
+    most = 64 if family == "resnext29" else min(256, PIXELS_A_STEP // (height * width))
     if frozen:
         # On cached features, the optimizer costs as much as a batch of 256.
         most = 512 if count >= 40_000 else 256
@@ -183,7 +184,7 @@ def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str
 
 def fine_tuning_plan(first: Plan, epochs: int, dataset: Dataset) -> Plan:
     height, width, _ = dataset.image_shape
-    size = min(first.batch_size, _power_of_two(2**21 // (height * width)))
+    size = min(first.batch_size, _power_of_two(PIXELS_A_STEP // (height * width)))
     replicas = open_strategy(first.strategy).replicas
     return replace(
         first,

@@ -36,6 +36,7 @@ RANGES = {
     "distillation": (0, 0.95),
     "validation_share": (0, 0.9),
 }
+MOST_SEEDS = 100
 # The table of config.toml that describes a run, and sets nothing.
 RECORD = "record"
 
@@ -51,7 +52,8 @@ class Settings:
         limit: The most training images to use.
         image_size: The side to resize images to. Default: their own, up to 224 for photos.
         weights: A `.keras` file or run folder to start from, or `imagenet`.
-        freeze_backbone: Whether to train only the head. Default: only for your own model.
+        freeze_backbone: Whether to train only the head. Default: for your own model, and for
+            photos with no `model`.
         fine_tune_epochs: Further epochs with the frozen backbone unfrozen.
         input_scale: The pixels that your own model takes. Default: found from the model.
         width: A factor on the model's channels.
@@ -124,6 +126,11 @@ class Settings:
 
     def given(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}
+
+
+def check_seeds(seeds: int) -> None:
+    if not 1 <= seeds <= MOST_SEEDS:
+        raise ValueError(f"seeds must be between 1 and {MOST_SEEDS}, not {seeds}.")
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
