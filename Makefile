@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint lock
+.PHONY: demo test lint zoo lock
 
 demo: .venv/installed
 	$(BIN)/mcn train --data digits
@@ -14,6 +14,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# RESULTS may name folders of `mcn reproduce`, to record them first.
+zoo: .venv/installed
+	$(BIN)/python tools/zoo.py $(RESULTS)
 
 LOCK = uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-header --no-annotate
 lock:

@@ -1,6 +1,7 @@
 """Saving, loading and freezing."""
 
 import importlib.util
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -12,7 +13,7 @@ from helpers import POLICIES, array, assert_close, normal, pixels, randomize
 
 import mcn_keras as mcn
 from mcn_keras.models.files import load_model, save_model
-from mcn_keras.models.transfer import freeze_backbone
+from mcn_keras.models.transfer import SHIPPED, freeze_backbone
 
 RELOAD = """
 import sys, warnings
@@ -96,14 +97,18 @@ def test_our_files_load_on_the_oldest_supported_keras(python, tmp_path):
         grouped,
         mcn.fold(grouped),
         pretrained,
+        mcn.create_model("locality_unshared", width=0.1),
     ]
     np.save(tmp_path / "in.npy", images := pixels(2, 32, 32, 3))
     for number, model in enumerate(models):
         save_model(randomize(model), tmp_path / f"{number}.keras")
+    for path in sorted(SHIPPED.glob("*.keras")):
+        shutil.copy(path, tmp_path / f"{len(models)}.keras")
+        models.append(keras.models.load_model(path))
     code = """
 import numpy as np, keras, mcn_keras
 assert keras.__version__ == "3.13.2"
-for number in range(4):
+for number in range(7):
     np.save(f"{number}.npy", keras.models.load_model(f"{number}.keras")(np.load("in.npy")))
 """
     python(code, cwd=tmp_path, PYTHONPATH=str(oldest))
