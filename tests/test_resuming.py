@@ -198,7 +198,7 @@ def start(out, mid_write=False, delay=None):
 
     armed, np.savez = [], save_and_arm
     options = {"width": 0.1, "epochs": 40, "limit": 256, "shift": 1, "hard_share": 0.5}
-OPTIONS["distillation"] = 0.5
+    options["distillation"] = 0.5
     mcn.train("mcn_small", f"{folder}/digits.npz", f"{folder}/{out}", verbose=False, **options)
     os._exit(0)
 

@@ -148,9 +148,9 @@ def _time_steps(settings: Settings) -> tuple[float, float]:
     )
     with computing_in(plan.precision, model):
         stepper = make_stepper(model, dataset, plan)
-        progress, times = start_of(stepper), [time.perf_counter()]
-        for most in (1, steps):
-            stepper.advance(progress, most, lambda: False)
-            times.append(time.perf_counter())
-    first, later = np.diff(times).tolist()
-    return first, later / (steps * size * work)
+        ends = [time.perf_counter()]
+        clock = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda *_: ends.append(time.perf_counter())
+        )
+        stepper.advance(start_of(stepper), steps + 1, lambda: False, [clock])
+    return ends[1] - ends[0], (ends[-1] - ends[1]) / (steps * size * work)

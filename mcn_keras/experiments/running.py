@@ -173,13 +173,8 @@ class _Runner:
     def __init__(
         self, book: _Book, data: str, cells: list[Cell], deadline: float, say: Narrator
     ) -> None:
-        self.book, self.data, self.chosen, self.deadline, self.say = (
-            book,
-            data,
-            cells,
-            deadline,
-            say,
-        )
+        self.book, self.data, self.chosen = book, data, cells
+        self.deadline, self.say = deadline, say
         self.estimates = {cell.key: cell.estimate_seconds() for cell in cells}
         # Estimates are corrected by how the runs so far compared with theirs.
         self.expected = self.taken = 60.0
