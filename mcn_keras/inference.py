@@ -29,7 +29,7 @@ from mcn_keras.models.outputs import (
 )
 from mcn_keras.models.views import check_views, over_views
 
-PathLike = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 PIXELS_PER_BATCH = 256 * 32 * 32
 
 
@@ -135,7 +135,7 @@ def predictions(
 
     with pixel_limit():
         readable = filter(None, map_ahead(read, files, DECODE_THREADS, chunk=8))
-        while batch := list(itertools.islice(readable, batch_size)):
+        for batch in itertools.batched(readable, batch_size):
             names, images = zip(*batch, strict=True)
             rows = _probabilities(model, np.stack(images), batch_size, views)
             for file, row in zip(names, rows, strict=True):

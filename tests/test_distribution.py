@@ -146,6 +146,7 @@ def test_auto_asks_the_resolver_only_for_a_named_tpu(monkeypatch, fresh_strategi
 
 
 @pytest.mark.parametrize("name", ["mcn_small", "resnext29_mcn"])
+@pytest.mark.slow
 def test_the_whole_step_compiles_under_xla_with_static_shapes(name):
     dataset = mcn.load_dataset(small_arrays())
     model = mcn.create_model(name, width=1 / 64, input_shape=(8, 8, 3), classes=3)

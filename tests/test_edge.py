@@ -24,6 +24,7 @@ RUNTIMES = {"litert": litert, "onnx": onnx}
 
 @pytest.mark.parametrize("format", RUNTIMES)
 @pytest.mark.parametrize("name", ["mcn_fast", "resnext29_mcn"])
+@pytest.mark.slow
 def test_the_runtime_answers_as_the_model_does(name, format, tmp_path):
     model = randomize(mcn.create_model(name, width=1 / 64, class_names=["é", "猫", "z"]))
     path = mcn.export(model, tmp_path, format)

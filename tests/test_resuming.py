@@ -55,6 +55,7 @@ def signal_at(monkeypatch):
 @pytest.mark.every_backend
 def test_ctrl_c_saves_mid_epoch_and_the_same_call_goes_on(tmp_path, monkeypatch, signal_at, capsys):
     monkeypatch.chdir(tmp_path)
+    before = signal.getsignal(signal.SIGINT)
     expected = train("whole")
     signal_at(10)
     with pytest.raises(KeyboardInterrupt):
@@ -65,7 +66,7 @@ def test_ctrl_c_saves_mid_epoch_and_the_same_call_goes_on(tmp_path, monkeypatch,
     assert_same_run(resumed, expected)
     assert [folder.name for folder in (tmp_path / "runs").iterdir()] == [resumed.folder.name]
     assert not (resumed.folder / "checkpoints").exists()
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is before
 
 
 @pytest.mark.parametrize(("epoch", "saved"), [(1, (2, 1)), (2, (3, 0))])
@@ -90,6 +91,7 @@ def own_model():
 
 
 @pytest.mark.parametrize("step", [11, 21], ids=["on cached features", "while fine-tuning"])
+@pytest.mark.slow
 def test_sigterm_keeps_dropouts_state_and_earlier_stages(tmp_path, signal_at, step):
     options = {"width": None, "shift": 0, "fine_tune_epochs": 1, "input_scale": "0-255"}
     expected = train(tmp_path / "whole", own_model(), **options)
@@ -100,6 +102,7 @@ def test_sigterm_keeps_dropouts_state_and_earlier_stages(tmp_path, signal_at, st
     assert_same_run(train(tmp_path / "cut", own_model(), **options), expected)
 
 
+@pytest.mark.slow
 def test_growing_resumes_with_its_best_model(tmp_path, signal_at, monkeypatch):
     monkeypatch.setattr("mcn_keras.training.growing.LEAST_GAIN", -1)
     base = train(tmp_path / "base", epochs=1).model
@@ -138,6 +141,7 @@ def test_changes_are_refused_by_name_and_leave_the_folder_alone(tmp_path, signal
         train(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_good_checkpoint(tmp_path, monkeypatch):
     expected, save = train(tmp_path / "whole"), np.savez
 

@@ -62,6 +62,7 @@ def real_photo():
     return load_sample_image("flower.jpg")[None, 100:324, 200:424]
 
 
+@pytest.mark.slow
 def test_imagenet_logits_match_pytorch(imagenet_file):
     model = mcn.create_model("resnet18", weights="imagenet", classifier_activation=None)
     expected = torch_resnet18(imagenet_file, real_photo())
@@ -226,6 +227,7 @@ def test_a_sigmoid_becomes_two_named_classes():
     assert_close(both, np.hstack([1 - array(model(x)), array(model(x))]))
 
 
+@pytest.mark.slow
 def test_growing_keeps_blocks_that_help(own_file, tmp_path):
     run = mcn.train_deeper(own_file, "digits", tmp_path, max_blocks=2, verbose=False)
     steps = json.loads((tmp_path / "metrics.json").read_text())["growth"]
@@ -243,6 +245,7 @@ def test_growing_never_returns_a_worse_model(digits_run, tmp_path):
     np.testing.assert_equal(result.get_weights(), digits_run.model.get_weights())
 
 
+@pytest.mark.slow
 def test_the_compared_heads_have_equal_size_and_beat_chance(own_file):
     result = mcn.compare("digits", own_file, seeds=2, epochs=2, limit=400, verbose=False)
     sizes = {kind: head.parameters for kind, head in result.heads.items()}

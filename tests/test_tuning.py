@@ -40,6 +40,7 @@ def scripted(monkeypatch):
     return fit
 
 
+@pytest.mark.slow
 def test_the_best_config_trains_to_the_score_that_it_had(tmp_path):
     result = tune(tmp_path / "search", trials=2, validation_share=0.4)
     assert [row["trial"] for row in result.trials] == ["untuned", 0, 1]
@@ -51,6 +52,7 @@ def test_the_best_config_trains_to_the_score_that_it_had(tmp_path):
 
 
 @pytest.mark.parametrize(("tuner", "count"), [("random", 4), ("bayesian", 4), ("hyperband", 6)])
+@pytest.mark.slow
 def test_each_tuner_resumes_and_picks_the_best(tuner, count, scripted, tmp_path):
     options = {"tuner": tuner, "trials": 4, "epochs": 3, "blocks": 1, "precision": "mixed_float16"}
     scripted.interrupt_at = 3
@@ -78,12 +80,14 @@ def test_a_changed_search_is_refused_and_a_longer_one_goes_on(scripted, tmp_path
         mcn.train(data=small_arrays(), out=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_kill_while_keras_tuner_writes_loses_no_trial(scripted, tmp_path):
     first = tune(tmp_path, trials=3)
     (tmp_path / "keras_tuner" / "oracle.json").write_text('{"ongoing')
     assert tune(tmp_path, trials=3).trials == first.trials and len(scripted.plans) == 4
 
 
+@pytest.mark.slow
 def test_trained_weights_keep_their_blocks(scripted, tmp_path):
     options = {"epochs": 1, "width": 0.1, "blocks": 2, "taps": 3, "verbose": False}
     run = mcn.train("mcn_small", small_arrays(), tmp_path / "run", **options)
@@ -111,6 +115,7 @@ def test_twenty_trials_leave_no_model_or_graph_behind(tmp_path):
     assert (np.array(alive()) <= np.array(before) + 2).all()
 
 
+@pytest.mark.slow
 def test_the_hypermodel_keeps_the_policy_under_a_stock_tuner(tmp_path):
     keras.config.set_dtype_policy("mixed_bfloat16")
     hypermodel = mcn.tuning.MCNHyperModel(classes=3, input_shape=(8, 8, 3), width=1 / 16)

@@ -26,7 +26,7 @@ from mcn_keras.theory import plot_errors
 
 ROOT = Path(__file__).resolve().parents[1]
 ACCURACIES, REGRESSIONS = ROOT / "zoo" / RESULTS, ROOT / "zoo" / "compositional.csv"
-Row = dict[str, str]
+type Row = dict[str, str]
 
 # Each family's title, the model that is drawn, and what it is.
 FAMILIES = {

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from mcn_keras.data.dataset import Split
 
-Batch = tuple[np.ndarray, np.ndarray]
+type Batch = tuple[np.ndarray, np.ndarray]
 GREY, SPREAD = 120, 64
 # Added to the confidences before they are ranked, so that easy images come back now and then.
 CONFIDENCE_NOISE = 0.1

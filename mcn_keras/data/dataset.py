@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-ImageShape = tuple[int, int, int]
+type ImageShape = tuple[int, int, int]
 
 
 class Pixels(Protocol):

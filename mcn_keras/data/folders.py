@@ -20,7 +20,7 @@ SPLIT_OF_FOLDER = {
 # Made by archivers, editors, Windows and network drives. Names that start with a dot count too.
 LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
 
-FilesByClass = dict[str, list[Path]]
+type FilesByClass = dict[str, list[Path]]
 
 
 def image_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:

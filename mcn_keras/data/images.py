@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from mcn_keras.data.dataset import ImageShape
 
-ImageFile = Path | IO[bytes]
+type ImageFile = Path | IO[bytes]
 
 # Formats that Pillow decodes itself. EPS, which it hands to Ghostscript, is left out.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")

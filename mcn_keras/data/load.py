@@ -11,7 +11,7 @@ from mcn_keras.data.cache import UnreadableImages
 from mcn_keras.data.dataset import Dataset, ImageShape, Source, Split
 from mcn_keras.data.folders import folder_source
 
-DataSpec = str | os.PathLike[str] | Mapping[str, Any] | Source
+type DataSpec = str | os.PathLike[str] | Mapping[str, Any] | Source
 
 VALIDATION_SHARE, MOST_VALIDATION_IMAGES = 0.1, 2000
 TEST_SHARE, MOST_TEST_IMAGES = 0.15, 10_000

@@ -21,7 +21,7 @@ class Affine(NamedTuple):
         return Affine(self.scale * other.scale, self.shift * other.scale + other.shift)
 
 
-Plan = dict[Call, Affine]
+type Plan = dict[Call, Affine]
 
 
 class Absorption:

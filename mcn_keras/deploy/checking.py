@@ -13,7 +13,7 @@ from mcn_keras.models.views import over_views
 PROBES, UNKNOWN_SIZE = 4, 96
 LEAST_INT8_AGREEMENT = 0.9
 
-Runner = Callable[[np.ndarray], np.ndarray]
+type Runner = Callable[[np.ndarray], np.ndarray]
 
 
 def probe_inputs(model: keras.Model) -> np.ndarray:

@@ -10,7 +10,7 @@ from mcn_keras.models.depth_study import LAYERS_PER_STAGE
 from mcn_keras.report.pages import NOT_RUN, Section, Table
 from mcn_keras.report.plots import Plot
 
-Values = dict[str, Any]
+type Values = dict[str, Any]
 
 
 def _fast(epochs: int, batch: int, rate: float, **changes: float) -> Values:
@@ -26,7 +26,7 @@ PAPER = {"recipe": "paper", "epochs": 300, "validation_share": 0.0}
 SMOKE = {"recipe": "fast", "epochs": 1, "batch_size": 16, "limit": 48}
 
 # For each scale: the width; the recipe from scratch; the recipe from a trained model.
-Layout = tuple[float, Values, Values]
+type Layout = tuple[float, Values, Values]
 DEPTH_SCALES: dict[str, Layout] = {
     # Growth is judged on validation images, so all of Figure 2 holds them out.
     "paper": (

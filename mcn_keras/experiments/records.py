@@ -89,7 +89,7 @@ class Summary:
     hardware: str
 
 
-Summaries = dict[tuple[str, str], Summary]
+type Summaries = dict[tuple[str, str], Summary]
 
 
 def summarize(records: Iterable[Record]) -> Summaries:

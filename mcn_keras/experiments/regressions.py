@@ -23,7 +23,7 @@ from mcn_keras.training import run_folder
 from mcn_keras.training.checkpoints import replacing
 from mcn_keras.training.device import describe_hardware
 
-Data = tuple[np.ndarray, np.ndarray]
+type Data = tuple[np.ndarray, np.ndarray]
 # Steps this small cost less than the calls that start them.
 STEPS_A_CALL = 20
 MOST_VALIDATION_SAMPLES = 10_000

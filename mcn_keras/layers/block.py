@@ -13,7 +13,7 @@ from mcn_keras.layers.batch_norm import BatchNorm
 from mcn_keras.layers.convolution import Tensor, add_bias, convolve
 from mcn_keras.layers.geometry import PerAxis, Shape
 
-Activation = str | Callable[..., Any] | None
+type Activation = str | Callable[..., Any] | None
 
 
 @keras.saving.register_keras_serializable(package="mcn_keras")

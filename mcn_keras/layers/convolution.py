@@ -10,7 +10,7 @@ from keras import ops
 from mcn_keras.layers import patches, spectral
 from mcn_keras.layers.geometry import half_padding, matches_same_padding
 
-Tensor = Any
+type Tensor = Any
 
 # What `fit` uses unless told otherwise.
 USUAL_BATCH = 32

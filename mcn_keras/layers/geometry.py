@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
-Shape = tuple[Any, ...]
-PerAxis = int | Sequence[int]
+type Shape = tuple[Any, ...]
+type PerAxis = int | Sequence[int]
 
 
 def positive_int(name: str, value: Any) -> int:

@@ -6,7 +6,7 @@ from numbers import Integral
 
 from mcn_keras.layers.geometry import positive_int
 
-Source = int | str
+type Source = int | str
 MOST_EDGES, MOST_LEVELS = 100_000, 200
 
 

@@ -7,13 +7,13 @@ import shutil
 import tempfile
 import zipfile
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 
 from mcn_keras.layers import NamedClasses
 
-ModelOrPath: TypeAlias = keras.Model | str | os.PathLike[str]
+type ModelOrPath = keras.Model | str | os.PathLike[str]
 
 # A model of stock layers has no layer to hold its class names, so they travel beside it.
 NAMES_MEMBER = "assets/class_names.json"

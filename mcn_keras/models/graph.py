@@ -16,7 +16,7 @@ LINEAR_LAYERS = (
     *(layers.SeparableConv1D, layers.SeparableConv2D),
 )
 
-Values = dict[int, Any]
+type Values = dict[int, Any]
 """What each placeholder stands for, by its id."""
 
 

@@ -22,7 +22,7 @@ LIVELY_GAMMA = {"alpha_initializer": 0.5, "beta_initializer": 1.0}
 # Wide, deep features are the easiest to memorise the training set from.
 DROPOUT, FEWEST_DROPPED_CHANNELS = 0.4, 256
 
-Taps = tuple[Tap, Tap, Tap]
+type Taps = tuple[Tap, Tap, Tap]
 """`x`, `skip` and `x0`, in the order of a block's inputs."""
 
 

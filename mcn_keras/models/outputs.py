@@ -18,7 +18,7 @@ from mcn_keras.models.graph import (
 )
 from mcn_keras.models.heads import PREDICTIONS
 
-OutputKind = Literal["softmax", "sigmoid", "logits", "values"]
+type OutputKind = Literal["softmax", "sigmoid", "logits", "values"]
 
 
 def check_single_path(model: keras.Model) -> None:

@@ -1,12 +1,11 @@
 """Changes to how a model's MCN blocks are laid out, the same for every family."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from mcn_keras.layers.geometry import positive_int
 
 MOST_BLOCKS = 64
-Source = TypeVar("Source")
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class BlockStyle:
         if self.gamma_scale is not None and not 0 <= self.gamma_scale <= 10:
             raise ValueError(f"`gamma_scale` must be from 0 to 10. Received: {self.gamma_scale}")
 
-    def inputs(self, x: Source, skip: Source, x0: Source, usual: int = 3) -> tuple[Source, ...]:
+    def inputs[T](self, x: T, skip: T, x0: T, usual: int = 3) -> tuple[T, ...]:
         taps = self.taps or usual
         return x, (x, skip, skip)[taps - 1], (x, skip, x0)[taps - 1]
 

@@ -17,7 +17,7 @@ from mcn_keras.suggest import did_you_mean
 PROBE_SIDES = (256, 257, 258, 259, 260, 262, 264, 271, 272, 287, 299, 319)
 COLLAPSING = ("Global", "Flatten")
 
-Tensors = tuple[KerasTensor, KerasTensor, KerasTensor]
+type Tensors = tuple[KerasTensor, KerasTensor, KerasTensor]
 
 
 class Pooling(NamedTuple):

@@ -35,7 +35,7 @@ class Trained:
         return "stem" in self.layers and self.layers["stem"][0].shape[0] == 7
 
 
-Weights = str | os.PathLike[str] | Trained
+type Weights = str | os.PathLike[str] | Trained
 
 
 def means_imagenet(weights: Weights | None) -> bool:

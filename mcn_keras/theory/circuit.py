@@ -16,7 +16,7 @@ from scipy import sparse
 from mcn_keras.layers import MCNBlock
 from mcn_keras.layers.geometry import positive_int
 
-Values = Any
+type Values = Any
 # Later steps are below the resolution of float32.
 MOST_STEPS = 12
 # What float32 may add to a square, or to one value of at most 1.

@@ -43,7 +43,7 @@ def polynomial(coefficients: Sequence[float], steps: int = STEPS) -> keras.Model
         raise ValueError(
             f"`coefficients` must be 1 to {MOST_DEGREE + 1} finite numbers, the constant first."
         )
-    circuit, degree = Circuit(1, steps), max(np.flatnonzero(a).max(initial=0), 1)
+    circuit, degree = Circuit(1, steps), int(np.flatnonzero(a).max(initial=1))
     y, error = circuit.polynomial(circuit.inputs, np.append(a, 0)[: degree + 1])
     return circuit.model(y, error, "polynomial")
 

@@ -9,8 +9,8 @@ import numpy as np
 from mcn_keras.layers.geometry import positive_int
 from mcn_keras.models.dag import DAG, Source
 
-Function = Callable[[np.ndarray], Any]
-Node = Callable[..., Any]
+type Function = Callable[[np.ndarray], Any]
+type Node = Callable[..., Any]
 MOST_VALUES = 10**9
 
 

@@ -15,8 +15,8 @@ import numpy as np
 from mcn_keras.data.batches import Epoch
 from mcn_keras.models.graph import all_layers
 
-History = dict[str, list[float]]
-Arrays = dict[str, np.ndarray]
+type History = dict[str, list[float]]
+type Arrays = dict[str, np.ndarray]
 
 
 @dataclass

@@ -33,8 +33,8 @@ REPORT, SAVED_MODEL, LOCK = "report.html", "saved_model", ".lock"
 # A run may go on with other devices, and with its files moved: fingerprints stand for those.
 FREE_TO_CHANGE = ("strategy", "jit_compile", "data", "weights")
 
-Config = dict[str, Any]
-PathOrNone = str | os.PathLike[str] | None
+type Config = dict[str, Any]
+type PathOrNone = str | os.PathLike[str] | None
 
 
 def describe_run(

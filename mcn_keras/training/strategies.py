@@ -14,7 +14,7 @@ from mcn_keras.data.parallel import map_ahead
 
 INPUT_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 8)
 
-BatchAt = Callable[[int, slice], Any]
+type BatchAt = Callable[[int, slice], Any]
 """Gives some rows of the global batch of a step."""
 
 

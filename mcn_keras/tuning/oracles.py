@@ -17,8 +17,8 @@ from sklearn.exceptions import ConvergenceWarning
 from mcn_keras.suggest import did_you_mean
 
 TUNERS = ("random", "hyperband", "bayesian")
-Values = dict[str, Any]
-Figures = dict[str, float]
+type Values = dict[str, Any]
+type Figures = dict[str, float]
 
 
 def is_worker() -> bool:
