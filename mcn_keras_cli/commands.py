@@ -20,7 +20,7 @@ app = typer.Typer(
 
 DATA_HELP = "digits, a TFDS name such as cifar10, an .npz file, or a folder of class folders."
 ModelFile = Annotated[
-    str, Argument(metavar="MODEL", help="A .keras file, a run folder, or hf://OWNER/NAME[/FILE].")
+    str, Argument(metavar="MODEL", help="A .keras file, a run folder, or an hf:// address.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON lines.")]
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
 from helpers import small_arrays
 from PIL import Image
 from typer.testing import CliRunner
@@ -25,6 +26,12 @@ def test_help_and_usage_errors_need_no_keras(python):
     )
     result = python(MAIN, "train", "--epochs", "many", without=hidden, check=False)
     assert result.returncode == 2 and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_every_command_has_help(name):
+    result = invoke(name, "--help")
+    assert result.exit_code == 0 and f" {name} " in result.stdout and "--help" in result.stdout
 
 
 def test_evaluate_predict_export_and_list(digits_run, tmp_path):
