@@ -17,11 +17,13 @@ else:
     configurations = [tf.config.LogicalDeviceConfiguration()] * devices
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices()[0], configurations)
 
+import keras  # noqa: E402
 import numpy as np  # noqa: E402
 from helpers import coloured  # noqa: E402
 
 import mcn_keras as mcn  # noqa: E402
 from mcn_keras.training import journal, results  # noqa: E402
+from mcn_keras.training.optimizers import LossScaleOptimizer  # noqa: E402
 
 # Three batches and one image to train on, and an odd number to validate on.
 images, labels = coloured(each=12)
@@ -59,8 +61,24 @@ def after_first_epoch(number):
     journal.Journal.log = log_and_signal
 
 
+def overflow():
+    """The loss is the weight times the input, and one replica at a time gets an infinite input."""
+    strategy = mcn.training.open_strategy()
+    with strategy.scope():
+        dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+        model = keras.Sequential([keras.Input((1,)), dense])
+        optimizer = LossScaleOptimizer(keras.optimizers.SGD(0.25), initial_scale=8.0)
+        model.compile(optimizer, lambda _, output: output)
+        steps = np.array([[1, np.inf], [np.inf, 1], [1, 1]], "float32")[..., None]
+        batches = strategy.feed(lambda step, rows: (steps[step, rows],) * 2, range(3), 2)
+        model.fit(batches, steps_per_epoch=3, shuffle=False, verbose=0)
+    assert (dense.kernel.numpy(), optimizer.dynamic_scale.numpy()) == (0.75, 2)
+
+
 results.has_tensorflow = lambda: False
 rank = mcn.training.open_strategy().rank
+if job in ("local", "whole"):
+    overflow()
 if job == "local":
     train("single", strategy="single")
     train("mirrored")

@@ -91,6 +91,15 @@ def test_a_non_finite_loss_stops_the_run(tmp_path):
     assert not (tmp_path / "model.keras").exists()
 
 
+def test_non_finite_weights_are_never_saved(tmp_path):
+    # The only step's loss is finite, and no validation follows it.
+    options = {"epochs": 1, "batch_size": 36, "validation_share": 0, "recipe": "paper"}
+    with pytest.raises(FloatingPointError, match="non-finite"):
+        quick(tmp_path, "resnet18", learning_rate=1e39, **options)
+    assert not [*tmp_path.rglob("*.keras"), *tmp_path.rglob("*.npz")]
+
+
+@pytest.mark.slow
 def test_partial_training_moves_only_the_head(tmp_path):
     first = quick(tmp_path / "full", "resnet18")
     options = {"weights": tmp_path / "full" / "model.keras", "freeze_backbone": True, "width": None}
@@ -107,6 +116,7 @@ def test_partial_training_moves_only_the_head(tmp_path):
     assert not (tmp_path / "other").exists()
 
 
+@pytest.mark.slow
 def test_folder_names_become_served_labels(tmp_path):
     write_folder(tmp_path / "données", ("é", "猫", "z"), each=30)
     run = quick(tmp_path / "résultat", "mcn_small", tmp_path / "données", epochs=15, width=0.25)

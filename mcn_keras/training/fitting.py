@@ -1,9 +1,9 @@
 """Training a model as a plan lays it out: epoch by epoch, with checkpoints between steps."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import keras
 import numpy as np
@@ -12,7 +12,7 @@ from mcn_keras.data import Dataset
 from mcn_keras.data.batches import drawn_images
 from mcn_keras.models.precision import computing_in
 from mcn_keras.training import tally
-from mcn_keras.training.checkpoints import History, Progress, assign, changing_variables
+from mcn_keras.training.checkpoints import Arrays, History, Progress, assign, changing_variables
 from mcn_keras.training.features import FeatureCache, cut_at_frozen
 from mcn_keras.training.journal import Journal
 from mcn_keras.training.recipes import Plan
@@ -63,8 +63,9 @@ def fit(
         if journal and checkpoint:
             place = f"epoch {first_epoch + progress.epoch.number + 1}, step {progress.step + 1}"
             journal.say(f"Resuming at {place}.")
-        _Loop(stepper, progress, listeners, journal, first_epoch, validate_once).run()
-        values = stepper.snapshot()
+        loop = _Loop(stepper, progress, listeners, journal, first_epoch, validate_once)
+        loop.run()
+        values = loop.snapshot()
     assign(changing_variables(model, model), values)
     return progress.history
 
@@ -131,10 +132,16 @@ class _Loop:
             # A signal may have come during the last checkpoint.
             self._save_or_stop(journal, due=False)
 
+    def snapshot(self) -> Arrays:
+        """A last step can spoil the weights and still report a finite loss."""
+        values = self.stepper.snapshot()
+        self._check_finite(values)
+        return values
+
     def _save_or_stop(self, journal: Journal, due: bool) -> None:
         stop = max(self.stepper.strategy.gather(journal.signal))
         if stop or due:
-            journal.save(self.progress, self.stepper.snapshot())
+            journal.save(self.progress, self.snapshot())
         if stop:
             end_by(stop)
 
@@ -152,13 +159,13 @@ class _Loop:
         progress.step, progress.sums = 0, np.zeros(3)
         return logs
 
-    def _check_finite(self, logs: dict[str, float]) -> None:
-        if not all(map(math.isfinite, logs.values())):
+    def _check_finite(self, values: Mapping[str, Any]) -> None:
+        if not all(np.isfinite(value).all() for value in values.values()):
             epoch, rate = (
                 self.first_epoch + self.progress.epoch.number,
                 self.stepper.plan.learning_rate,
             )
             raise FloatingPointError(
-                f"The loss became non-finite in epoch {epoch + 1}, so training stopped and no "
+                f"Training became non-finite in epoch {epoch + 1}, so training stopped and no "
                 f"model was saved. Try a learning rate below {rate:g}, in a new folder."
             )

@@ -1,7 +1,7 @@
 """The optimizers of the two recipes."""
 
 import math
-from typing import Any
+from typing import Any, override
 
 import keras
 from keras import ops
@@ -155,3 +155,18 @@ class NesterovSGD(keras.optimizers.Optimizer):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"momentum": self.momentum, "l2": self.l2}
+
+
+@keras.saving.register_keras_serializable(package="mcn_keras")
+class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
+    """Skips a step on every replica if any overflowed. On TensorFlow, Keras asks only the first."""
+
+    @override
+    def check_finite(self, grads: list[Tensor]) -> Tensor:
+        finite = super().check_finite(grads)
+        if keras.backend.backend() != "tensorflow":
+            return finite
+        import tensorflow as tf
+
+        overflowed = 1 - ops.cast(finite, "float32")
+        return tf.distribute.get_replica_context().all_reduce("SUM", overflowed) == 0

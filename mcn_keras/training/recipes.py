@@ -10,7 +10,7 @@ import numpy as np
 from mcn_keras.data import Dataset
 from mcn_keras.data.batches import Sampler
 from mcn_keras.training.device import Device
-from mcn_keras.training.optimizers import Muon, NesterovSGD
+from mcn_keras.training.optimizers import LossScaleOptimizer, Muon, NesterovSGD
 from mcn_keras.training.settings import Settings
 from mcn_keras.training.strategies import open_strategy
 
@@ -206,7 +206,7 @@ def _power_of_two(most: int) -> int:
 def make_optimizer(plan: Plan, steps: int) -> keras.optimizers.Optimizer:
     optimizer = _unscaled_optimizer(plan, steps)
     is_float16 = plan.precision == "mixed_float16"
-    return keras.optimizers.LossScaleOptimizer(optimizer) if is_float16 else optimizer
+    return LossScaleOptimizer(optimizer) if is_float16 else optimizer
 
 
 def _unscaled_optimizer(plan: Plan, steps: int) -> keras.optimizers.Optimizer:
