@@ -60,7 +60,7 @@ def ours(name, batch, precision):
 
     import mcn_keras as mcn
     from mcn_keras.data import Dataset, Split
-    from mcn_keras.models.counting import count_multiply_adds
+    from mcn_keras.graph.counting import count_multiply_adds
     from mcn_keras.training import Settings, device, fitting, recipes
 
     here = device.detect_device()

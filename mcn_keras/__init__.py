@@ -9,10 +9,10 @@ from mcn_keras import layers, models, theory, tuning
 from mcn_keras.data import load_dataset
 from mcn_keras.deploy import export, fold
 from mcn_keras.experiments import reproduce
+from mcn_keras.graph.outputs import class_names_of
 from mcn_keras.inference import evaluate, predict
 from mcn_keras.layers import LocallyConnected1D, LocallyConnected2D, MCNBlock
 from mcn_keras.models import BlockStyle, append_mcn, create_model, grow, list_models
-from mcn_keras.models.files import class_names_of
 from mcn_keras.training import compare, train, train_deeper
 from mcn_keras.version import __version__
 

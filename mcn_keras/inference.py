@@ -18,15 +18,16 @@ from mcn_keras.data.folders import image_files
 from mcn_keras.data.images import DECODE_THREADS, pixel_limit, read_image
 from mcn_keras.data.load import DataSpec, open_source
 from mcn_keras.data.parallel import map_ahead
-from mcn_keras.models.files import ModelOrPath, class_names_of, load_model
-from mcn_keras.models.input_scale import evident_scale, guess_scale, taking_raw_pixels
-from mcn_keras.models.outputs import (
+from mcn_keras.graph.outputs import (
     as_probabilities,
+    class_names_of,
     image_shape_of,
     labels_of,
     names_for,
     output_kind,
 )
+from mcn_keras.models.files import ModelOrPath, load_model
+from mcn_keras.models.input_scale import evident_scale, guess_scale, taking_raw_pixels
 from mcn_keras.models.views import check_views, over_views
 
 type PathLike = str | os.PathLike[str]

@@ -5,9 +5,9 @@ from helpers import array, assert_close, normal, pixels, randomize
 from keras import applications, layers
 
 import mcn_keras as mcn
-from mcn_keras.models.graph import all_layers, trace
-from mcn_keras.models.outputs import output_kind
-from mcn_keras.models.taps import TapFinder
+from mcn_keras.graph.outputs import output_kind
+from mcn_keras.graph.taps import TapFinder
+from mcn_keras.graph.trace import all_layers, trace
 
 
 def convnet(*top, shape=(28, 28, 1)):

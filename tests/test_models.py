@@ -6,8 +6,8 @@ import pytest
 from helpers import array, assert_close, gradients, pixels, randomize
 
 import mcn_keras as mcn
-from mcn_keras.models.graph import trace
-from mcn_keras.models.heads import in_head
+from mcn_keras.graph.names import in_head
+from mcn_keras.graph.trace import trace
 
 FAMILIES = ["mcn_small", "mcn8", "baseline7", "vgg19_mcn", "resnet18_conv", "resnext29_mcn"]
 

@@ -76,7 +76,7 @@ def test_a_signal_between_epochs_is_heeded_and_loses_no_step(epoch, saved, tmp_p
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(journal.Journal, "log", log)
-    monkeypatch.setattr(journal, "MOST_TIME_ON_CHECKPOINTS", 1e-9)
+    monkeypatch.setattr(journal, "MAX_TIME_ON_CHECKPOINTS", 1e-9)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path)
     progress = checkpoints.Checkpoint.read(tmp_path / "checkpoints" / "stage1.npz").progress
@@ -104,7 +104,7 @@ def test_sigterm_keeps_dropouts_state_and_earlier_stages(tmp_path, signal_at, st
 
 @pytest.mark.slow
 def test_growing_resumes_with_its_best_model(tmp_path, signal_at, monkeypatch):
-    monkeypatch.setattr("mcn_keras.training.growing.LEAST_GAIN", -1)
+    monkeypatch.setattr("mcn_keras.training.growing.MIN_GAIN", -1)
     base = train(tmp_path / "base", epochs=1).model
 
     def grow(name):
@@ -178,7 +178,7 @@ import numpy as np
 import mcn_keras as mcn
 from mcn_keras.training import journal, results
 
-journal.SECONDS_BETWEEN_CHECKPOINTS, journal.MOST_TIME_ON_CHECKPOINTS = 0.02, 1
+journal.SECONDS_BETWEEN_CHECKPOINTS, journal.MAX_TIME_ON_CHECKPOINTS = 0.02, 1
 results.has_tensorflow = lambda: False
 folder, savez, log = sys.argv[1], np.savez, journal.Journal.log
 

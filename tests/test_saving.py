@@ -12,8 +12,9 @@ import pytest
 from helpers import POLICIES, array, assert_close, normal, pixels, randomize
 
 import mcn_keras as mcn
+from mcn_keras.graph.frozen import freeze_backbone
 from mcn_keras.models.files import load_model, save_model
-from mcn_keras.models.transfer import SHIPPED, freeze_backbone
+from mcn_keras.models.transfer import SHIPPED
 
 RELOAD = """
 import sys, warnings

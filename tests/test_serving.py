@@ -140,7 +140,7 @@ def test_weights_are_stored_once_and_any_batch_gets_the_models_answer(
     as_constants, tmp_path, monkeypatch
 ):
     if not as_constants:
-        monkeypatch.setattr(serving_graph, "MOST_CONSTANT_WEIGHTS", 0)
+        monkeypatch.setattr(serving_graph, "MAX_CONSTANT_WEIGHTS", 0)
     model = randomize(mcn.create_model("mcn6", width=0.75))
     assert serving_graph.has_two_paths(mcn.fold(model), views=1) == as_constants
     version = mcn.export(model, tmp_path)

@@ -13,8 +13,8 @@ from keras import layers
 
 import mcn_keras as mcn
 from mcn_keras.data.images import read_image
+from mcn_keras.graph.frozen import freeze_backbone
 from mcn_keras.models import imagenet, input_scale
-from mcn_keras.models.transfer import freeze_backbone
 from mcn_keras.training import Settings, features, fitting, own_model
 from mcn_keras.training.comparing import Comparison, HeadResult
 from mcn_keras.training.device import Device
@@ -115,7 +115,7 @@ def test_photos_train_from_scratch_when_the_hub_is_out_of_reach(tmp_path, monkey
 @pytest.mark.every_backend
 @pytest.mark.parametrize("bytes_in_memory", [0, 2**30])
 def test_cached_features_train_the_head_as_images_do(monkeypatch, bytes_in_memory):
-    monkeypatch.setattr(features, "MOST_BYTES_IN_MEMORY", bytes_in_memory)
+    monkeypatch.setattr(features, "MAX_BYTES_IN_MEMORY", bytes_in_memory)
     dataset, histories = mcn.load_dataset(small_arrays()), []
     device = Device("cpu", "test", "float32", keras.backend.backend() == "jax")
     plan = make_plan(Settings(epochs=3, freeze_backbone=True, flip=True), dataset, device)

@@ -6,9 +6,9 @@ from collections import Counter
 import keras
 from matplotlib.figure import Figure
 
+from mcn_keras.graph.names import HEAD_PREFIX, LOGITS, POOL, PREDICTIONS
+from mcn_keras.graph.trace import Call, trace
 from mcn_keras.layers import MCNBlock
-from mcn_keras.models import heads
-from mcn_keras.models.graph import Call, trace
 
 WORDS = {
     "Conv": "conv",
@@ -27,9 +27,9 @@ def _stage(call: Call) -> str:
     name = call.operation.name
     if isinstance(call.operation, MCNBlock):
         return name
-    if name in (heads.POOL, heads.LOGITS, heads.PREDICTIONS, "head_scale", "flatten"):
+    if name in (POOL, LOGITS, PREDICTIONS, "head_scale", "flatten"):
         return "classifier"
-    stage = name.removeprefix(heads.HEAD_PREFIX).split("_")[0]
+    stage = name.removeprefix(HEAD_PREFIX).split("_")[0]
     return "input" if stage == "scale" else stage
 
 

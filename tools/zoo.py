@@ -18,7 +18,7 @@ from diagrams import draw_model
 from mcn_keras.experiments.catalogue import EXPERIMENTS
 from mcn_keras.experiments.classifiers import CLASSES, Growth, Training
 from mcn_keras.experiments.records import RESULTS, Mean, Summaries, Summary, read_records, summarize
-from mcn_keras.models.counting import count_multiply_adds, count_parameters
+from mcn_keras.graph.counting import count_multiply_adds, count_parameters
 from mcn_keras.models.registry import REGISTRY, create_model
 from mcn_keras.report.pages import NOT_RUN, Section, Table
 from mcn_keras.report.plots import line_plots

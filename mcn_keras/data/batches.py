@@ -15,7 +15,7 @@ GREY, SPREAD = 120, 64
 CONFIDENCE_NOISE = 0.1
 # Below this share of its class's median confidence, an image is often mislabelled. Such images may
 # fill only a share of an epoch.
-DOUBTFUL_BELOW, MOST_DOUBTFUL = 0.25, 0.2
+DOUBTFUL_BELOW, MAX_DOUBTFUL = 0.25, 0.2
 
 
 class Epoch(NamedTuple):
@@ -74,7 +74,7 @@ class Sampler:
             doubtful = np.flatnonzero(
                 confidence < DOUBTFUL_BELOW * _class_medians(confidence, labels)
             )
-            ease[random.permutation(doubtful)[int(MOST_DOUBTFUL * size) :]] += 2
+            ease[random.permutation(doubtful)[int(MAX_DOUBTFUL * size) :]] += 2
         return Epoch(number, random.permutation(np.argsort(ease)[:size]), mirrored)
 
     def draw(self, epoch: Epoch, step: int, rows: slice = slice(None)) -> Draw:

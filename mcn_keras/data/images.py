@@ -23,7 +23,7 @@ SUFFIXES = {
     *(".avif", ".ppm", ".pgm", ".heic", ".heif"),
 }
 MAX_PIXELS = 250_000_000
-LARGEST_DEFAULT_SIZE = 224
+MAX_DEFAULT_SIZE = 224
 DECODE_THREADS = min(os.cpu_count() or 1, 16)
 
 
@@ -98,7 +98,7 @@ def survey(files: Iterable[ImageFile]) -> tuple[ImageShape, bool]:
                     colour |= Image.getmodebase(image.mode) != "L"
             except (OSError, SyntaxError, ValueError):
                 continue  # Decoding names every unreadable file.
-    if len(set(sizes)) == 1 and max(sizes[0]) <= LARGEST_DEFAULT_SIZE:
+    if len(set(sizes)) == 1 and max(sizes[0]) <= MAX_DEFAULT_SIZE:
         return (sizes[0][1], sizes[0][0], 3), colour
-    side = min(statistics.median_low(map(max, sizes or [(1, 1)])), LARGEST_DEFAULT_SIZE)
+    side = min(statistics.median_low(map(max, sizes or [(1, 1)])), MAX_DEFAULT_SIZE)
     return (side, side, 3), colour

@@ -13,8 +13,8 @@ from mcn_keras.data.folders import folder_source
 
 type DataSpec = str | os.PathLike[str] | Mapping[str, Any] | Source
 
-VALIDATION_SHARE, MOST_VALIDATION_IMAGES = 0.1, 2000
-TEST_SHARE, MOST_TEST_IMAGES = 0.15, 10_000
+VALIDATION_SHARE, MAX_VALIDATION_IMAGES = 0.1, 2000
+TEST_SHARE, MAX_TEST_IMAGES = 0.15, 10_000
 # Not the run's seed: runs that differ in it must still share their held-out images.
 SPLIT_SEED = 0
 
@@ -69,7 +69,7 @@ def load_dataset(
         )
 
     if source.scored_split == "train":
-        count = min(max(round(TEST_SHARE * len(train)), 1), MOST_TEST_IMAGES)
+        count = min(max(round(TEST_SHARE * len(train)), 1), MAX_TEST_IMAGES)
         train, test = train.hold_out(count, SPLIT_SEED)
         if not len(test):
             raise ValueError(f"{source.name} has one image a class, so none is left to test on.")
@@ -84,7 +84,7 @@ def load_dataset(
         if validation_share is not None:
             notes.append("The data has its own validation split, so validation_share is not used.")
     elif validation_share is None:
-        count = min(round(VALIDATION_SHARE * len(train)), MOST_VALIDATION_IMAGES)
+        count = min(round(VALIDATION_SHARE * len(train)), MAX_VALIDATION_IMAGES)
         train, validation = train.hold_out(min(count, limit or count), SPLIT_SEED)
     else:
         train, validation = train.hold_out(round(validation_share * len(train)), SPLIT_SEED)

@@ -6,12 +6,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from mcn_keras.models.outputs import as_probabilities, image_shape_of, output_kind, single_output
-from mcn_keras.models.precision import computing_in, exact_products
+from mcn_keras.graph.outputs import as_probabilities, image_shape_of, output_kind, single_output
+from mcn_keras.graph.precision import computing_in, exact_products
 from mcn_keras.models.views import over_views
 
 PROBES, UNKNOWN_SIZE = 4, 96
-LEAST_INT8_AGREEMENT = 0.9
+MIN_INT8_AGREEMENT = 0.9
 
 type Runner = Callable[[np.ndarray], np.ndarray]
 
@@ -67,6 +67,6 @@ def check_agrees(model: keras.Model, run: Runner, images: np.ndarray) -> str:
     actual = np.concatenate([run(batch) for batch in batches])
     share = (actual.argmax(-1) == expected.argmax(-1)).mean()
     finding = f"picks the model's class for {share:.1%} of {len(images)} images"
-    if not share >= LEAST_INT8_AGREEMENT:
+    if not share >= MIN_INT8_AGREEMENT:
         raise ValueError(f"The int8 export {finding}, so it was discarded. Export it as float32.")
     return f"It {finding} that it was not calibrated on."

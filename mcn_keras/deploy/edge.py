@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from mcn_keras.deploy.checking import Runner
-from mcn_keras.models.outputs import image_shape_of, output_kind
+from mcn_keras.graph.outputs import image_shape_of, output_kind
 
 # The modules that each format needs, which its extra installs.
 NEEDS = {"litert": ("ai_edge_litert",), "onnx": ("tf2onnx", "onnxruntime")}

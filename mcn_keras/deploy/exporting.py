@@ -13,9 +13,9 @@ import numpy as np
 from mcn_keras.data.load import DataSpec, open_source
 from mcn_keras.deploy import checking, edge, writers
 from mcn_keras.deploy.folding import fold
-from mcn_keras.models.files import ModelOrPath, class_names_of, load_model, save_model
+from mcn_keras.graph.outputs import class_names_of, image_shape_of, output_kind
+from mcn_keras.models.files import ModelOrPath, load_model, save_model
 from mcn_keras.models.input_scale import taking_raw_pixels
-from mcn_keras.models.outputs import image_shape_of, output_kind
 from mcn_keras.models.views import check_views
 from mcn_keras.suggest import did_you_mean
 

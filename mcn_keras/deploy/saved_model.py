@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from mcn_keras.deploy import preprocess, serving_graph
 from mcn_keras.deploy.warmup import write_warmup
-from mcn_keras.models.outputs import (
+from mcn_keras.graph.outputs import (
     as_probabilities,
     image_shape_of,
     labels_of,

@@ -9,18 +9,18 @@ import keras
 import tensorflow as tf
 from keras import layers
 
+from mcn_keras.graph.outputs import single_output
+from mcn_keras.graph.trace import Call, trace
 from mcn_keras.layers import spectral
-from mcn_keras.models.graph import Call, trace
-from mcn_keras.models.outputs import single_output
 
 # oneDNN rearranges a variable kernel for every request, and a constant one only once. But a
 # server holds several copies of each constant while it loads.
-MOST_CONSTANT_WEIGHTS = 2**24
+MAX_CONSTANT_WEIGHTS = 2**24
 LARGE_BATCH = 32
 
 
 def _fits_constants(folded: keras.Model, views: int) -> bool:
-    return views * sum(math.prod(w.shape) for w in folded.weights) <= MOST_CONSTANT_WEIGHTS
+    return views * sum(math.prod(w.shape) for w in folded.weights) <= MAX_CONSTANT_WEIGHTS
 
 
 def has_two_paths(folded: keras.Model, views: int) -> bool:

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from mcn_keras.deploy import checking, edge
-from mcn_keras.deploy.folding import simplify
+from mcn_keras.graph.folding import simplify
 from mcn_keras.models.files import save_model
 
 _IN_NEW_PROCESS = """

@@ -13,11 +13,10 @@ import numpy as np
 from mcn_keras.data import Dataset, Split, load_dataset
 from mcn_keras.experiments.grid import Cell, check_settings
 from mcn_keras.experiments.records import Figures
+from mcn_keras.graph.counting import count_multiply_adds
+from mcn_keras.graph.precision import computing_in, float32_policy
 from mcn_keras.inference import score
-from mcn_keras.models.counting import count_multiply_adds
 from mcn_keras.models.files import load_model
-from mcn_keras.models.graph import float32_policy
-from mcn_keras.models.precision import computing_in
 from mcn_keras.models.registry import create_model, find_entry
 from mcn_keras.training import Settings, run_folder, train, train_deeper
 from mcn_keras.training.device import describe_hardware, detect_device
@@ -30,7 +29,7 @@ SCORED_TRAINING_IMAGES = 5000
 # A forward pass's share of a training step's time, and a run's tracing in first steps.
 FORWARD_SHARE, TRACES = 0.35, 3
 # Larger steps would make timing them slow on a CPU, or run it out of memory.
-MOST_TIMED_MULTIPLY_ADDS = 10**11
+MAX_TIMED_MULTIPLY_ADDS = 10**11
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +134,7 @@ def _time_steps(settings: Settings) -> tuple[float, float]:
     model, device = _build(settings), detect_device()
     work, size = count_multiply_adds(model), settings.batch_size or 100
     if device.kind == "cpu":
-        size = min(size, max(MOST_TIMED_MULTIPLY_ADDS // work, 2))
+        size = min(size, max(MAX_TIMED_MULTIPLY_ADDS // work, 2))
     steps = 4 if device.kind == "cpu" else 30
     random, count = np.random.default_rng(0), size * (steps + 1)
     noise = Split.whole(random.integers(0, 256, (count, *SHAPE), "uint8"), np.arange(count) % 10)

@@ -14,10 +14,10 @@ import numpy as np
 
 from mcn_keras.experiments.grid import Cell, check_settings
 from mcn_keras.experiments.records import Figures
+from mcn_keras.graph.counting import count_parameters
+from mcn_keras.graph.precision import float32_policy
 from mcn_keras.models import TreeNetwork, match_parameters
-from mcn_keras.models.counting import count_parameters
 from mcn_keras.models.files import save_model
-from mcn_keras.models.graph import float32_policy
 from mcn_keras.theory import Target
 from mcn_keras.training import run_folder
 from mcn_keras.training.checkpoints import replacing
@@ -26,7 +26,7 @@ from mcn_keras.training.device import describe_hardware
 type Data = tuple[np.ndarray, np.ndarray]
 # Steps this small cost less than the calls that start them.
 STEPS_A_CALL = 20
-MOST_VALIDATION_SAMPLES = 10_000
+MAX_VALIDATION_SAMPLES = 10_000
 
 
 class Search(NamedTuple):
@@ -71,7 +71,7 @@ class Regression(Cell):
         return figures
 
     def splits(self) -> list[Data]:
-        counts = self.samples, min(self.samples, MOST_VALIDATION_SAMPLES), self.samples
+        counts = self.samples, min(self.samples, MAX_VALIDATION_SAMPLES), self.samples
         splits = [self.target.sample(n, 3 * self.seed + i) for i, n in enumerate(counts)]
         mean, spread = splits[0][1].mean(), splits[0][1].std()
         return [(x, (y - mean) / spread) for x, y in splits]

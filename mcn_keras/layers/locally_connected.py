@@ -13,7 +13,7 @@ from mcn_keras.layers.convolution import Tensor
 from mcn_keras.layers.geometry import PerAxis, Shape
 from mcn_keras.layers.windows import apply_to_windows
 
-MOST_WEIGHTS = 2**31 - 1
+MAX_WEIGHTS = 2**31 - 1
 PARTS = {
     "initializer": keras.initializers,
     "regularizer": keras.regularizers,
@@ -98,9 +98,9 @@ class _LocallyConnected(keras.layers.Layer):
         size, channels = self._split(tuple(input_shape))
         places = self._output_size(size)
         shape = (math.prod(places), math.prod(self.kernel_size) * channels, self.filters)
-        if math.prod(shape) > MOST_WEIGHTS:
+        if math.prod(shape) > MAX_WEIGHTS:
             raise ValueError(
-                f"A kernel of shape {shape} is over the limit of {MOST_WEIGHTS:,} weights."
+                f"A kernel of shape {shape} is over the limit of {MAX_WEIGHTS:,} weights."
             )
         self.windows = self._windows(size, channels, places).reshape(shape[:2])
         self.kernel = self._add("kernel", shape)

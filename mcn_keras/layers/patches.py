@@ -12,12 +12,12 @@ from keras import ops
 
 from mcn_keras.layers.geometry import strided_size
 
-MOST_OUTPUT_POSITIONS = 16
+MAX_OUTPUT_POSITIONS = 16
 
 
 def is_faster(size: tuple[int, ...], strides: tuple[int, ...], filters: int) -> bool:
     # Picking costs `positions / filters` of what weighing does.
-    few_outputs = math.prod(strided_size(size, strides)) <= MOST_OUTPUT_POSITIONS
+    few_outputs = math.prod(strided_size(size, strides)) <= MAX_OUTPUT_POSITIONS
     return few_outputs and math.prod(size) <= filters // 2
 
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
-MOST_POSITIONS = 256
-MOST_TRANSFORMED_WEIGHTS = 2**27
+MAX_POSITIONS = 256
+MAX_TRANSFORMED_WEIGHTS = 2**27
 # What moving one transformed activation or weight through memory costs, in multiply-adds.
 ACTIVATION_TRAFFIC, WEIGHT_TRAFFIC = 55, 70
 
@@ -24,14 +24,14 @@ def is_faster(batch: int, size: tuple[int, ...], kernel_shape: tuple[int, ...]) 
     *kernel_size, channels, filters = kernel_shape
     positions, pairs = math.prod(size), channels * filters
     # On a side of 1, the direct path drops two taps in three.
-    if positions > MOST_POSITIONS or min(size) <= max(kernel_size) // 2:
+    if positions > MAX_POSITIONS or min(size) <= max(kernel_size) // 2:
         return False
     products = 1.5 * math.prod(n + k // 2 for n, k in zip(size, kernel_size, strict=True))
     activations = batch * (channels + filters) * (positions + ACTIVATION_TRAFFIC)
     cost = products * (pairs * (batch + WEIGHT_TRAFFIC) + activations)
     # The direct path loses efficiency as its rows get shorter.
     direct = batch * (positions + 4) * math.prod(kernel_size) * pairs
-    return cost < direct and products * pairs <= MOST_TRANSFORMED_WEIGHTS
+    return cost < direct and products * pairs <= MAX_TRANSFORMED_WEIGHTS
 
 
 class Transforms(NamedTuple):

@@ -7,15 +7,16 @@ from typing import Any
 import keras
 from keras import KerasTensor, layers
 
+from mcn_keras.graph.copier import Config, Copier
+from mcn_keras.graph.names import HEAD_PREFIX, PREDICTIONS, in_head
+from mcn_keras.graph.outputs import check_single_path, class_names_of, open_activation
+from mcn_keras.graph.taps import Tap, TapFinder, Tensors
+from mcn_keras.graph.trace import Call, tensors_in, trace
 from mcn_keras.layers.geometry import positive_int
 from mcn_keras.models import heads
-from mcn_keras.models.files import ModelOrPath, class_names_of, load_model
-from mcn_keras.models.graph import Call, Copier, set_weights, tensors_in, trace
-from mcn_keras.models.heads import HEAD_PREFIX, Taps
-from mcn_keras.models.outputs import check_single_path, open_activation
-from mcn_keras.models.parts import Tap
+from mcn_keras.models.files import ModelOrPath, load_model
+from mcn_keras.models.heads import Taps
 from mcn_keras.models.style import USUAL, BlockStyle
-from mcn_keras.models.taps import TapFinder, Tensors
 
 
 def append_mcn(
@@ -45,6 +46,16 @@ def append_mcn(
         class_names: Names for the new classifier's classes. Sets `classes`.
         classifier_activation: The new classifier's activation; `None` gives logits.
         style: A `BlockStyle`, for other changes to the blocks.
+
+    Returns:
+        A new, uncompiled `keras.Model`.
+
+    Example:
+
+    ```python
+    backbone = keras.applications.MobileNetV2(include_top=False, input_shape=(96, 96, 3))
+    model = mcn.append_mcn(backbone, class_names=["cat", "dog"])
+    ```
     """
     style = replace(style, blocks=style.blocks or blocks)
     _check_filters(filters)
@@ -60,7 +71,13 @@ def append_mcn(
     return surgery.replace_top(taps, head, classes, classifier_activation, class_names)
 
 
-def grow(model: ModelOrPath, *, freeze: bool = False, filters: int | None = None) -> keras.Model:
+def grow(
+    model: ModelOrPath,
+    *,
+    freeze: bool = False,
+    filters: int | None = None,
+    style: BlockStyle = USUAL,
+) -> keras.Model:
     """A copy of the model with one more MCN block, and exactly the same predictions.
 
     The block reads the last feature map and adds to it through a projection that starts at zero,
@@ -70,8 +87,21 @@ def grow(model: ModelOrPath, *, freeze: bool = False, filters: int | None = None
         model: Any model that `append_mcn` takes.
         freeze: Whether to freeze all but the new block.
         filters: The block's channels. Default: those of the map it reads, between 32 and 512.
+        style: A `BlockStyle`, for changes to the block.
+
+    Returns:
+        A new, uncompiled `keras.Model`.
+
+    Example:
+
+    ```python
+    deeper = mcn.grow(model)
+    assert np.array_equal(deeper(x), model(x))
+    ```
     """
     _check_filters(filters)
+    if style.blocks not in (None, 1):
+        raise ValueError(f"`grow` adds one block at a time. Received: blocks={style.blocks}")
     surgery = Surgery(load_model(model), freeze, demote_head=False)
     x = surgery.finder.features_behind(surgery.output)
     number = 1 + sum(call.operation.name.endswith("_grown") for call in surgery.graph.calls)
@@ -79,7 +109,7 @@ def grow(model: ModelOrPath, *, freeze: bool = False, filters: int | None = None
 
     def add_block(aligned: Taps, features: KerasTensor) -> KerasTensor:
         size = filters or heads.default_filters(features)
-        block = heads.transfer_head("mcn", aligned, size, BlockStyle(blocks=1), prefix)
+        block = heads.transfer_head("mcn", aligned, size, replace(style, blocks=1), prefix)
         return _corrected(features, block, f"{prefix}projection", f"{prefix}grown")
 
     return surgery.insert(x, surgery.finder.after_last_block(x), add_block, prefix, surgery.name)
@@ -178,31 +208,15 @@ class Surgery:
         )
         return Tap(copies[0], 2), skip, x0
 
-    def copying(self) -> Callable[..., Any]:
-        """An `apply` for `Graph.run` that calls copies of the layers."""
-        copier = Copier()
-        copies: dict[int, Any] = {}
+    def copying(self) -> Copier:
+        def changes(call: Call) -> Config:
+            layer, found = call.operation, {}
+            if self.demote_head and in_head(layer) and layer.name != PREDICTIONS:
+                found["name"] = f"base_{layer.name}"
+            frozen = self.freeze and isinstance(layer, layers.Layer)
+            return found | ({"trainable": False} if frozen else {})
 
-        def apply(call: Call, *args: Any, **kwargs: Any) -> Any:
-            original = call.operation
-            if id(original) in copies:  # A shared layer stays shared.
-                return copies[id(original)](*args, **kwargs)
-            changes: dict[str, Any] = {}
-            is_layer = isinstance(original, layers.Layer)
-            if is_layer:
-                # Opening `base(x, training=False)` must not set its statistics moving.
-                pinned = call.inference_only and isinstance(original, layers.BatchNormalization)
-                changes["trainable"] = original.trainable and not (self.freeze or pinned)
-            if self.demote_head and heads.in_head(original) and original.name != heads.PREDICTIONS:
-                changes["name"] = f"base_{original.name}"
-            copy = copies[id(original)] = copier.copy(original, **changes)
-            output = copy(*args, **kwargs)
-            if is_layer and copy is not original:
-                set_weights(copy, original.get_weights())
-                copy.trainable = changes["trainable"]
-            return output
-
-        return apply
+        return Copier(changes)
 
 
 def _corrected(x: KerasTensor, features: KerasTensor, projection: str, name: str) -> KerasTensor:

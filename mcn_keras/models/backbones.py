@@ -5,12 +5,13 @@ from typing import Unpack
 import keras
 from keras import KerasTensor, layers
 
+from mcn_keras.graph.names import HEAD_PREFIX
+from mcn_keras.graph.taps import Pooling, Tap
 from mcn_keras.layers import BatchNorm, GroupedConv2D
 from mcn_keras.models import imagenet
 from mcn_keras.models.assemble import ModelOptions, assemble, is_weights_file
-from mcn_keras.models.heads import HEAD_PREFIX, HEADS, default_filters, paper_head, transfer_head
+from mcn_keras.models.heads import HEADS, default_filters, paper_head, transfer_head
 from mcn_keras.models.parts import (
-    Tap,
     conv,
     conv_norm_relu,
     halve,
@@ -20,7 +21,6 @@ from mcn_keras.models.parts import (
     scaled,
 )
 from mcn_keras.models.style import BlockStyle
-from mcn_keras.models.taps import Pooling
 from mcn_keras.models.transfer import open_weights
 
 CARDINALITY = 8

@@ -8,12 +8,12 @@ from typing import Any
 import keras
 from keras import layers
 
+from mcn_keras.graph.counting import count_parameters
 from mcn_keras.layers import GraphLevel, MCNBlock
 from mcn_keras.layers.geometry import positive_int
-from mcn_keras.models.counting import count_parameters
 from mcn_keras.models.dag import DAG, Source
 
-MOST_MATCHED_PARAMETERS = 10**7
+MAX_MATCHED_PARAMETERS = 10**7
 
 
 def ShallowNetwork(inputs: int, units: int, activation: Any = "relu") -> keras.Model:
@@ -72,8 +72,8 @@ def DenseMCN(inputs: int, units: int, blocks: int = 2) -> keras.Model:
 def match_parameters(build: Callable[[int], keras.Model], target: int | keras.Model) -> keras.Model:
     """`build(units)`, at the units that come nearest to a number of parameters, or to a model's."""
     wanted = count_parameters(target.weights) if isinstance(target, keras.Model) else target
-    if positive_int("target", wanted) > MOST_MATCHED_PARAMETERS:
-        raise ValueError(f"`target` must be at most {MOST_MATCHED_PARAMETERS:,}, not {wanted:,}.")
+    if positive_int("target", wanted) > MAX_MATCHED_PARAMETERS:
+        raise ValueError(f"`target` must be at most {MAX_MATCHED_PARAMETERS:,}, not {wanted:,}.")
 
     @functools.cache
     def count(units: int) -> int:

@@ -7,7 +7,7 @@ from numbers import Integral
 from mcn_keras.layers.geometry import positive_int
 
 type Source = int | str
-MOST_EDGES, MOST_LEVELS = 100_000, 200
+MAX_EDGES, MAX_LEVELS = 100_000, 200
 
 
 class DAG:
@@ -20,8 +20,8 @@ class DAG:
     """
 
     def __init__(self, nodes: Mapping[str, Sequence[Source]]) -> None:
-        if not nodes or sum(map(len, nodes.values())) > MOST_EDGES:
-            raise ValueError(f"A graph must have from 1 to {MOST_EDGES:,} edges.")
+        if not nodes or sum(map(len, nodes.values())) > MAX_EDGES:
+            raise ValueError(f"A graph must have from 1 to {MAX_EDGES:,} edges.")
         self.nodes = {name: _checked(name, sources, nodes) for name, sources in nodes.items()}
         self.levels = _levels(self.nodes)
         read = {source for sources in self.nodes.values() for source in sources}
@@ -38,8 +38,8 @@ class DAG:
     @classmethod
     def tree(cls, inputs: int) -> "DAG":
         """A binary tree, with nodes named `h1_1`, `h1_2`, ... An odd one out waits a level."""
-        if not 2 <= positive_int("inputs", inputs) <= MOST_EDGES // 2:
-            raise ValueError(f"A tree takes from 2 to {MOST_EDGES // 2:,} inputs, not {inputs}.")
+        if not 2 <= positive_int("inputs", inputs) <= MAX_EDGES // 2:
+            raise ValueError(f"A tree takes from 2 to {MAX_EDGES // 2:,} inputs, not {inputs}.")
         nodes: dict[str, Sequence[Source]] = {}
         unread: list[Source] = list(range(inputs))
         for level in range(1, (int(inputs) - 1).bit_length() + 1):
@@ -78,6 +78,6 @@ def _levels(nodes: dict[str, tuple[Source, ...]]) -> list[list[str]]:
     while ready := order.get_ready():
         levels.append(sorted(ready, key=places.__getitem__))
         order.done(*ready)
-    if len(levels) > MOST_LEVELS:
-        raise ValueError(f"The graph has {len(levels)} levels. The limit is {MOST_LEVELS}.")
+    if len(levels) > MAX_LEVELS:
+        raise ValueError(f"The graph has {len(levels)} levels. The limit is {MAX_LEVELS}.")
     return levels

@@ -6,9 +6,11 @@ from typing import Unpack
 import keras
 from keras import KerasTensor
 
+from mcn_keras.graph.names import HEAD_PREFIX
+from mcn_keras.graph.taps import Tap
 from mcn_keras.models.assemble import ModelOptions, assemble
-from mcn_keras.models.heads import HEAD_PREFIX, wired_block
-from mcn_keras.models.parts import Tap, conv_norm_relu, halve, normalize, scaled
+from mcn_keras.models.heads import wired_block
+from mcn_keras.models.parts import conv_norm_relu, halve, normalize, scaled
 from mcn_keras.models.style import BlockStyle
 
 LAYERS_PER_STAGE = {

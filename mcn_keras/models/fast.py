@@ -11,9 +11,9 @@ import keras
 import numpy as np
 from keras import KerasTensor, layers
 
+from mcn_keras.graph.names import HEAD_PREFIX, WHITEN
 from mcn_keras.layers import BatchNorm, FastConv2D, MCNBlock
 from mcn_keras.models.assemble import ModelOptions, assemble
-from mcn_keras.models.heads import HEAD_PREFIX
 from mcn_keras.models.parts import (
     he_initializer,
     normalize,
@@ -24,7 +24,7 @@ from mcn_keras.models.style import BlockStyle
 STAGES = ("stage1", "stage2", f"{HEAD_PREFIX}stage3")
 # Pooling keeps one output in four, so on the large maps a small kernel is the better buy.
 POOLED_KERNELS = (2, 2, 3)
-SMALLEST_TRIMMED_SIDE = 32
+MIN_TRIMMED_SIDE = 32
 # Small logits at the start, and small steps for the classifier, gain half a point in short runs.
 FEATURE_SCALE = 1 / 8
 
@@ -43,7 +43,7 @@ def _body(
     stage_filters: tuple[int, ...], activation: str, x: KerasTensor, width: float, style: BlockStyle
 ) -> KerasTensor:
     # Trimming the edges, 32 to 31, 15, 7 and 3, saves work. Small images need them.
-    trim = min(side or 0 for side in x.shape[1:3]) >= SMALLEST_TRIMMED_SIDE
+    trim = min(side or 0 for side in x.shape[1:3]) >= MIN_TRIMMED_SIDE
     padding = "valid" if trim else "same"
     x = _whiten(normalize(x), padding)
     earlier: list[KerasTensor] = []
@@ -106,7 +106,7 @@ def _whiten(images: KerasTensor, padding: str) -> KerasTensor:
     kernel = basis.reshape(size, size, channels, -1) / np.sqrt(variances + 5e-4)
     kernel = np.concatenate([kernel, -kernel], axis=-1)
     layer = layers.Conv2D(
-        kernel.shape[-1], size, 1, padding, use_bias=False, trainable=False, name="whiten"
+        kernel.shape[-1], size, 1, padding, use_bias=False, trainable=False, name=WHITEN
     )
     x = layer(images)
     layer.set_weights([kernel])

@@ -11,8 +11,6 @@ from typing import Any
 
 import keras
 
-from mcn_keras.layers import NamedClasses
-
 type ModelOrPath = keras.Model | str | os.PathLike[str]
 
 # A model of stock layers has no layer to hold its class names, so they travel beside it.
@@ -27,15 +25,6 @@ NEWER_DEFAULTS = (
     ("renorm_clipping", None),
     ("renorm_momentum", 0.99),
 )
-
-
-def class_names_of(model: keras.Model) -> tuple[str, ...] | None:
-    """The names of a classifier's outputs, if it carries any."""
-    last = model.layers[-1]
-    if isinstance(last, keras.Model):
-        return class_names_of(last)
-    names = getattr(last if isinstance(last, NamedClasses) else model, "class_names", None)
-    return tuple(names) if names else None
 
 
 def load_model(model: ModelOrPath) -> keras.Model:

@@ -9,25 +9,21 @@ from typing import Any
 
 from keras import KerasTensor, layers
 
+from mcn_keras.graph.names import HEAD_PREFIX, LOGITS, OUTPUT_UNITS, POOL, PREDICTIONS, VALUES
+from mcn_keras.graph.taps import Tap
 from mcn_keras.layers import BatchNorm, MCNBlock, NamedClasses
 from mcn_keras.layers.geometry import positive_int
-from mcn_keras.models.parts import Tap, conv, conv_norm_relu, he_initializer, norm_relu
+from mcn_keras.models.parts import conv, conv_norm_relu, he_initializer, norm_relu
 from mcn_keras.models.style import BlockStyle
 
-HEAD_PREFIX = "head_"
-POOL, LOGITS, PREDICTIONS = (HEAD_PREFIX + name for name in ("pool", "logits", "predictions"))
 HEADS = (None, "conv", "mcn")
 # The authors' 0.01 and 0.01 leave x0 almost unheard in a short run.
 LIVELY_GAMMA = {"alpha_initializer": 0.5, "beta_initializer": 1.0}
 # Wide, deep features are the easiest to memorise the training set from.
-DROPOUT, FEWEST_DROPPED_CHANNELS = 0.4, 256
+DROPOUT, MIN_DROPPED_CHANNELS = 0.4, 256
 
 type Taps = tuple[Tap, Tap, Tap]
 """`x`, `skip` and `x0`, in the order of a block's inputs."""
-
-
-def in_head(layer: Any) -> bool:
-    return bool(layer.name.startswith(HEAD_PREFIX))
 
 
 def wired_block(taps: Taps, name: str, style: BlockStyle, strides: int = 1, **options: Any) -> Tap:
@@ -106,7 +102,7 @@ def transfer_head(
         Tap(BatchNorm(center=False, scale=False, name=f"{prefix}{name}_bn")(tap.tensor), tap.stride)
         for name, tap in zip(("x", "skip", "x0"), taps, strict=True)
     )
-    if x.tensor.shape[-1] >= FEWEST_DROPPED_CHANNELS:
+    if x.tensor.shape[-1] >= MIN_DROPPED_CHANNELS:
         x = Tap(layers.Dropout(DROPOUT, name=f"{prefix}x_dropout")(x.tensor), x.stride)
     linear, lower = filters // 4, filters - filters // 4
     if head == "mcn":
@@ -154,3 +150,9 @@ def classifier(
 def predictions(logits: KerasTensor, activation: Any, names: Sequence[str] | None) -> KerasTensor:
     options = {"activation": activation, "dtype": "float32", "name": PREDICTIONS}
     return (NamedClasses(names, **options) if names else layers.Activation(**options))(logits)
+
+
+def in_units(x: KerasTensor) -> KerasTensor:
+    """A regression's ending. Training sets its scale, so that the layers before it stay near 1."""
+    x = layers.Rescaling(1.0, dtype="float32", name=OUTPUT_UNITS)(x)
+    return layers.Activation("linear", dtype="float32", name=VALUES)(x)

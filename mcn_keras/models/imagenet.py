@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mcn_keras.models.heads import LOGITS
+from mcn_keras.graph.names import LOGITS
 
 REPOSITORY, FILE = "timm/resnet18.a1_in1k", "model.safetensors"
 SHA256 = "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612"

@@ -8,12 +8,14 @@ import keras
 import numpy as np
 from keras import layers
 
+from mcn_keras.graph.names import INPUT_SCALE
+from mcn_keras.graph.outputs import as_probabilities, image_shape_of, output_kind
+from mcn_keras.graph.precision import float32_policy
+from mcn_keras.graph.trace import Call, all_layers, trace
 from mcn_keras.models import imagenet
-from mcn_keras.models.graph import Call, all_layers, float32_policy, trace
-from mcn_keras.models.outputs import as_probabilities, image_shape_of, output_kind
 from mcn_keras.models.temperature import losses_by_factor
 
-RAW, LAYER = "0-255", "input_scale"
+RAW = "0-255"
 # What each scale multiplies pixels by, and then adds. The last three are keras.applications' modes.
 SCALES = {
     RAW: (np.eye(3), np.zeros(3)),
@@ -29,7 +31,7 @@ def evident_scale(model: keras.Model) -> str | None:
     if model.inputs[0].dtype == "uint8":
         return RAW
     for layer in all_layers(model):
-        if layer.name == LAYER or (
+        if layer.name == INPUT_SCALE or (
             isinstance(layer, layers.Rescaling) and np.max(layer.scale) < 0.1
         ):
             return RAW
@@ -121,11 +123,11 @@ def taking_raw_pixels(
     if scale != RAW:
         matrix, shift = SCALES[scale]
         with float32_policy():
-            layer = layers.Conv2D(channels, 1, trainable=False, name=LAYER)
+            layer = layers.Conv2D(channels, 1, trainable=False, name=INPUT_SCALE)
         x = layer(images)
         layer.set_weights([matrix[None, None, :channels, :channels], shift[:channels]])
     elif needs_mark:
-        x = layers.Identity(dtype="float32", name=LAYER)(images)
+        x = layers.Identity(dtype="float32", name=INPUT_SCALE)(images)
     wrapped = keras.Model(images, keras.tree.flatten(model(x))[0], name=model.name)
     if names := getattr(model, "class_names", None):
         wrapped.class_names = names

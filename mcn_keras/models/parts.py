@@ -1,6 +1,6 @@
 """Pieces that several architectures share."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -8,13 +8,6 @@ from keras import KerasTensor, layers
 
 from mcn_keras.layers import BatchNorm, FastConv2D
 from mcn_keras.layers.geometry import half_padding
-
-
-class Tap(NamedTuple):
-    """A feature map, and how many input pixels lie between two of its positions."""
-
-    tensor: KerasTensor
-    stride: int
 
 
 def scaled(filters: int, width: float) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 from mcn_keras.layers.geometry import positive_int
 
-MOST_BLOCKS = 64
+MAX_BLOCKS = 64
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class BlockStyle:
     gamma_scale: float | None = None
 
     def __post_init__(self) -> None:
-        for name, most in (("blocks", MOST_BLOCKS), ("taps", 3), ("kernel_size", 15)):
+        for name, most in (("blocks", MAX_BLOCKS), ("taps", 3), ("kernel_size", 15)):
             if (value := getattr(self, name)) is not None and positive_int(name, value) > most:
                 raise ValueError(f"`{name}` must be at most {most}. Received: {name}={value}")
         if self.max_share is not None and not 0 < self.max_share < 1:

@@ -9,10 +9,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from mcn_keras.graph.names import HEAD_PREFIX, LOGITS
+from mcn_keras.graph.outputs import class_names_of, image_shape_of
 from mcn_keras.models import imagenet
-from mcn_keras.models.files import class_names_of, load_model
-from mcn_keras.models.heads import HEAD_PREFIX, LOGITS, in_head
-from mcn_keras.models.outputs import image_shape_of
+from mcn_keras.models.files import load_model
 
 CIFAR10, SHIPPED = "cifar10", Path(__file__).parents[1] / "weights"
 
@@ -100,9 +100,3 @@ def copy_weights(
     for name in backbone + head[:fitting]:
         target.get_layer(name).set_weights(source.layers[name])
     return head[fitting:]
-
-
-def freeze_backbone(model: keras.Model) -> None:
-    for layer in model.layers:
-        if not in_head(layer):
-            layer.trainable = False

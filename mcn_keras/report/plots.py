@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 COLOURS = {"training": "#2563eb", "validation": "#ea580c"}
-LARGEST_THUMBNAIL = 192
+MAX_THUMBNAIL = 192
 
 
 class Plot(NamedTuple):
@@ -151,7 +151,7 @@ def confusion_picture(labels: np.ndarray, predicted: np.ndarray, classes: int) -
 
 def thumbnail(pixels: np.ndarray) -> str:
     image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-    image.thumbnail((LARGEST_THUMBNAIL, LARGEST_THUMBNAIL))
+    image.thumbnail((MAX_THUMBNAIL, MAX_THUMBNAIL))
     buffer = io.BytesIO()
     image.save(buffer, "png")
     return _address("image/png", buffer)

@@ -11,7 +11,7 @@ from mcn_keras.data import Dataset
 from mcn_keras.report import plots
 from mcn_keras.report.pages import render
 
-MOST_TABLE_CLASSES, MOST_MISTAKES, MOST_PAIRS = 20, 24, 15
+MAX_TABLE_CLASSES, MAX_MISTAKES, MAX_PAIRS = 20, 24, 15
 
 
 def write_report(
@@ -29,7 +29,7 @@ def write_report(
     """`predicted` and `confidence` hold the model's answer for each test image."""
     names, labels = dataset.class_names, dataset.test.labels
     wrong = np.flatnonzero(predicted != labels)
-    worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:MOST_MISTAKES]]
+    worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:MAX_MISTAKES]]
     mistakes = [
         {
             "picture": plots.thumbnail(image),
@@ -57,8 +57,8 @@ def write_report(
 
 def _confusion(labels: np.ndarray, predicted: np.ndarray, classes: int) -> dict[str, Any]:
     pairs = Counter(zip(labels.tolist(), predicted.tolist(), strict=True))
-    if classes <= MOST_TABLE_CLASSES:
+    if classes <= MAX_TABLE_CLASSES:
         return {"table": [[pairs[i, j] for j in range(classes)] for i in range(classes)]}
     confused = [(i, j, count) for (i, j), count in pairs.most_common() if i != j]
     picture = plots.confusion_picture(labels, predicted, classes)
-    return {"picture": picture, "pairs": confused[:MOST_PAIRS]}
+    return {"picture": picture, "pairs": confused[:MAX_PAIRS]}

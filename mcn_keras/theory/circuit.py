@@ -18,7 +18,7 @@ from mcn_keras.layers.geometry import positive_int
 
 type Values = Any
 # Later steps are below the resolution of float32.
-MOST_STEPS = 12
+MAX_STEPS = 12
 # What float32 may add to a square, or to one value of at most 1.
 ROUNDING = 2.0**-21
 
@@ -48,9 +48,9 @@ class Circuit:
     """`error` is the most by which one of its squares or products is off, on [-1, 1]."""
 
     def __init__(self, inputs: int, steps: int) -> None:
-        if positive_int("steps", steps) > MOST_STEPS:
+        if positive_int("steps", steps) > MAX_STEPS:
             raise ValueError(
-                f"`steps` must be at most {MOST_STEPS}: float32 holds no more. Received: {steps=}"
+                f"`steps` must be at most {MAX_STEPS}: float32 holds no more. Received: {steps=}"
             )
         self.inputs, self.steps = _outputs(inputs), steps
         self.error = 4.0 ** -(steps + 1) + ROUNDING

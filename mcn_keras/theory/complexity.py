@@ -6,11 +6,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from mcn_keras.graph.counting import count_nonzero_parameters
+from mcn_keras.graph.trace import all_layers
 from mcn_keras.layers import MCNBlock
 from mcn_keras.layers.geometry import positive_int
-from mcn_keras.models.counting import count_nonzero_parameters
 from mcn_keras.models.files import ModelOrPath, load_model
-from mcn_keras.models.graph import all_layers
 from mcn_keras.theory.lipschitz import steepest_slope
 
 

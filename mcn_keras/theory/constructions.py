@@ -14,7 +14,7 @@ from mcn_keras.layers.geometry import positive_int
 from mcn_keras.theory.circuit import Circuit, plus, stack
 
 STEPS = 8
-MOST_FACTORS, MOST_DEGREE, MOST_FREQUENCY = 256, 256, 1024
+MAX_FACTORS, MAX_DEGREE, MAX_FREQUENCY = 256, 256, 1024
 
 
 def square(steps: int = STEPS) -> keras.Model:
@@ -27,8 +27,8 @@ def square(steps: int = STEPS) -> keras.Model:
 
 def product(factors: int = 2, steps: int = STEPS) -> keras.Model:
     """The product of the inputs, to within `factors - 1` times the error of `square`."""
-    if not 2 <= positive_int("factors", factors) <= MOST_FACTORS:
-        raise ValueError(f"`factors` must be from 2 to {MOST_FACTORS}. Received: {factors=}")
+    if not 2 <= positive_int("factors", factors) <= MAX_FACTORS:
+        raise ValueError(f"`factors` must be from 2 to {MAX_FACTORS}. Received: {factors=}")
     circuit = Circuit(factors, steps)
     x = circuit.inputs
     while half := x.shape[0] // 2:
@@ -39,9 +39,9 @@ def product(factors: int = 2, steps: int = STEPS) -> keras.Model:
 def polynomial(coefficients: Sequence[float], steps: int = STEPS) -> keras.Model:
     """`sum(a[j] * x**j)`, to within `sum((j - 1) * abs(a[j]))` times the error of `square`."""
     a = np.asarray(coefficients, float)
-    if a.ndim != 1 or not 1 <= len(a) <= MOST_DEGREE + 1 or not (np.abs(a) < 1e30).all():
+    if a.ndim != 1 or not 1 <= len(a) <= MAX_DEGREE + 1 or not (np.abs(a) < 1e30).all():
         raise ValueError(
-            f"`coefficients` must be 1 to {MOST_DEGREE + 1} finite numbers, the constant first."
+            f"`coefficients` must be 1 to {MAX_DEGREE + 1} finite numbers, the constant first."
         )
     circuit, degree = Circuit(1, steps), int(np.flatnonzero(a).max(initial=1))
     y, error = circuit.polynomial(circuit.inputs, np.append(a, 0)[: degree + 1])
@@ -59,9 +59,9 @@ def sine(frequency: float = 1, steps: int = STEPS) -> keras.Model:
 
 
 def _wave(frequency: float, lag: float, steps: int, name: str) -> keras.Model:
-    if not 0 < frequency <= MOST_FREQUENCY:
+    if not 0 < frequency <= MAX_FREQUENCY:
         raise ValueError(
-            f"`frequency` must be above 0 and at most {MOST_FREQUENCY}. Received: {frequency=}"
+            f"`frequency` must be above 0 and at most {MAX_FREQUENCY}. Received: {frequency=}"
         )
     circuit = Circuit(1, steps)
     return circuit.model(

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from mcn_keras.models.counting import count_nonzero_parameters
-from mcn_keras.models.precision import exact_products
+from mcn_keras.graph.counting import count_nonzero_parameters
+from mcn_keras.graph.precision import exact_products
 from mcn_keras.report.plots import Plot, line_plots
 from mcn_keras.theory import constructions
 from mcn_keras.theory.fourier_series import fourier

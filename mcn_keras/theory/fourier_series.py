@@ -17,7 +17,7 @@ from mcn_keras.theory.constructions import STEPS
 from mcn_keras.theory.targets import Function, Target
 
 # For 1, 2 and 3 inputs. The largest networks store about 40 million weights.
-MOST_ORDER, CHECKED_POINTS = (32, 16, 8), (8193, 769, 129)
+MAX_ORDER, CHECKED_POINTS = (32, 16, 8), (8193, 769, 129)
 NEGLIGIBLE = 1e-9
 
 
@@ -34,9 +34,9 @@ def fourier(function: Function, inputs: int = 1, order: int = 4, steps: int = ST
         order: The paper's `N`, the largest product of frequencies: at most 32, 16 or 8.
         steps: As for `square`.
     """
-    if positive_int("inputs", inputs) > len(MOST_ORDER):
+    if positive_int("inputs", inputs) > len(MAX_ORDER):
         raise ValueError(f"`inputs` must be 1, 2 or 3. Received: {inputs=}")
-    if positive_int("order", order) > (most := MOST_ORDER[inputs - 1]):
+    if positive_int("order", order) > (most := MAX_ORDER[inputs - 1]):
         raise ValueError(
             f"With {inputs} inputs, `order` must be at most {most}. Received: {order=}"
         )

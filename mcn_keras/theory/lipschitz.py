@@ -12,11 +12,12 @@ import keras
 import numpy as np
 from keras import activations, layers
 
-from mcn_keras.deploy.affine import affine_of
-from mcn_keras.deploy.folding import simplify
+from mcn_keras.graph.affine import affine_of
+from mcn_keras.graph.copier import without_activation
+from mcn_keras.graph.folding import simplify
+from mcn_keras.graph.precision import exact_products, float32_policy
+from mcn_keras.graph.trace import Call, tensors_in, trace
 from mcn_keras.models.files import ModelOrPath, load_model
-from mcn_keras.models.graph import Call, Copier, float32_policy, tensors_in, trace
-from mcn_keras.models.precision import exact_products
 
 # Each activation's steepest slope; and for those with a dip, its depth.
 SLOPES = {
@@ -144,10 +145,8 @@ def _only_rises(call: Call) -> bool:
 
 
 def _linear(layer: Any, x: _Reach) -> _Reach:
-    copy = Copier().copy(layer, activation=None)
-    copy.build(x.low.shape)
+    copy = without_activation(layer, x.low.shape)
     kernel, *bias = layer.get_weights()
-    copy.set_weights([kernel, *bias])
     middle = _run(copy, (x.low + x.high) / 2)
     copy.set_weights([np.abs(kernel), *map(np.zeros_like, bias)])
     radius = MARGIN * _run(copy, (x.high - x.low) / 2)

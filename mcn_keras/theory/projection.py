@@ -6,15 +6,15 @@ import keras
 import numpy as np
 from keras import ops
 
+from mcn_keras.graph.counting import count_parameters
+from mcn_keras.graph.precision import computing_in, exact_products
+from mcn_keras.graph.trace import Call, Graph, trace
 from mcn_keras.layers import GraphLevel, MCNBlock
-from mcn_keras.models.counting import count_parameters
 from mcn_keras.models.files import ModelOrPath, load_model
-from mcn_keras.models.graph import Call, Graph, trace
-from mcn_keras.models.precision import computing_in, exact_products
 
-MOST_ENTRIES = 50_000_000
+MAX_ENTRIES = 50_000_000
 # Weaker directions of the Jacobian are float32's rounding.
-SMALLEST_SINGULAR_SHARE = 1e-5
+MIN_SINGULAR_SHARE = 1e-5
 
 
 class Projection(NamedTuple):
@@ -55,9 +55,9 @@ def projection_residual(model: ModelOrPath, x: Any, y: Any) -> Projection:
         )
     if not (np.isfinite(x).all() and np.isfinite(y).all()):
         raise ValueError("x and y must be finite.")
-    if (entries := y.size * count_parameters(network.trainable_weights)) > MOST_ENTRIES:
+    if (entries := y.size * count_parameters(network.trainable_weights)) > MAX_ENTRIES:
         raise ValueError(
-            f"The Jacobian would have {entries:,} entries; the limit is {MOST_ENTRIES:,}. Use "
+            f"The Jacobian would have {entries:,} entries; the limit is {MAX_ENTRIES:,}. Use "
             "fewer samples or a smaller model."
         )
     with computing_in("float32", network), exact_products():
@@ -88,7 +88,7 @@ def _project(network: keras.Model, graph: Graph, x: np.ndarray, y: np.ndarray) -
 def _left(basis: np.ndarray, vector: np.ndarray) -> float:
     basis = basis.astype(float)
     basis /= np.maximum(np.linalg.norm(basis, axis=0), 1e-30)
-    rest = vector - basis @ np.linalg.lstsq(basis, vector, SMALLEST_SINGULAR_SHARE)[0]
+    rest = vector - basis @ np.linalg.lstsq(basis, vector, MIN_SINGULAR_SHARE)[0]
     return float(rest @ rest)
 
 

@@ -11,7 +11,7 @@ from mcn_keras.models.dag import DAG, Source
 
 type Function = Callable[[np.ndarray], Any]
 type Node = Callable[..., Any]
-MOST_VALUES = 10**9
+MAX_VALUES = 10**9
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class Target:
 
     def sample(self, count: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """Uniform points and their values, `(count, inputs)` and `(count, 1)`, in float32."""
-        if positive_int("count", count) * self.inputs > MOST_VALUES:
-            raise ValueError(f"{count:,} points are over the limit of {MOST_VALUES:,} values.")
+        if positive_int("count", count) * self.inputs > MAX_VALUES:
+            raise ValueError(f"{count:,} points are over the limit of {MAX_VALUES:,} values.")
         random = np.random.default_rng(seed)
         x = random.uniform(-1, 1, (count, self.inputs)).astype("float32")
         y = self(x)

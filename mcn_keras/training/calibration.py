@@ -4,8 +4,8 @@ import keras
 import numpy as np
 
 from mcn_keras.data import Split
+from mcn_keras.graph.names import LOGITS
 from mcn_keras.inference import probability_batches
-from mcn_keras.models.heads import LOGITS
 from mcn_keras.models.temperature import FACTORS, losses_by_factor
 
 

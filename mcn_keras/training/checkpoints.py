@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from mcn_keras.data.batches import Epoch
-from mcn_keras.models.graph import all_layers
+from mcn_keras.graph.trace import all_layers
 
 type History = dict[str, list[float]]
 type Arrays = dict[str, np.ndarray]

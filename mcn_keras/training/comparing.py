@@ -9,11 +9,11 @@ import keras
 from keras import KerasTensor
 
 from mcn_keras.data.load import DataSpec
+from mcn_keras.graph.counting import count_parameters
+from mcn_keras.graph.precision import float32_policy
 from mcn_keras.models import heads
 from mcn_keras.models.append import Surgery
-from mcn_keras.models.counting import count_parameters
 from mcn_keras.models.files import ModelOrPath
-from mcn_keras.models.graph import float32_policy
 from mcn_keras.models.style import ALL_TAPS, USUAL
 from mcn_keras.models.transfer import means_imagenet
 from mcn_keras.training.device import detect_device

@@ -14,15 +14,15 @@ import numpy as np
 from mcn_keras.data import Dataset, Split
 from mcn_keras.data.batches import Draw, filled_up, ordered_batches
 from mcn_keras.data.cache import cache_root
-from mcn_keras.deploy.folding import simplify
+from mcn_keras.graph.folding import simplify
+from mcn_keras.graph.names import POOL
+from mcn_keras.graph.precision import computing_in
+from mcn_keras.graph.trace import Call, Graph, tensors_in, trace
 from mcn_keras.inference import inference_batch_size
-from mcn_keras.models import heads
-from mcn_keras.models.graph import Call, Graph, tensors_in, trace
-from mcn_keras.models.precision import computing_in
 from mcn_keras.training.progress import Narrator
 from mcn_keras.training.recipes import Plan
 
-MOST_BYTES_IN_MEMORY = 2**30
+MAX_BYTES_IN_MEMORY = 2**30
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def cut_at_frozen(model: keras.Model) -> Halves:
 def _is_fixed(call: Call) -> bool:
     layer = call.operation
     # Stopping before the pooling lets a linear probe share its taps with other heads.
-    if layer.name == heads.POOL:
+    if layer.name == POOL:
         return False
     return not (getattr(layer, "weights", None) and layer.trainable)
 
@@ -110,7 +110,7 @@ class FeatureCache:
         views = [False, True] if plan.flip else [False]
         count = len(views) * len(self.dataset.train)
         needed = count * sum(map(math.prod, shapes)) * np.dtype(dtype).itemsize
-        on_disk = needed > MOST_BYTES_IN_MEMORY
+        on_disk = needed > MAX_BYTES_IN_MEMORY
         if on_disk:
             cache_root().mkdir(parents=True, exist_ok=True)
             if needed > shutil.disk_usage(cache_root()).free * 0.9:

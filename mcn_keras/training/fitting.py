@@ -10,7 +10,7 @@ import numpy as np
 
 from mcn_keras.data import Dataset
 from mcn_keras.data.batches import drawn_images
-from mcn_keras.models.precision import computing_in
+from mcn_keras.graph.precision import computing_in
 from mcn_keras.training import tally
 from mcn_keras.training.checkpoints import Arrays, History, Progress, assign, changing_variables
 from mcn_keras.training.features import FeatureCache, cut_at_frozen

@@ -8,13 +8,13 @@ import keras
 
 from mcn_keras.data import Dataset
 from mcn_keras.data.load import DataSpec
+from mcn_keras.graph.counting import count_parameters
+from mcn_keras.graph.outputs import names_for
+from mcn_keras.graph.precision import float32_policy
 from mcn_keras.inference import in_model_order, score
 from mcn_keras.models.append import grow
-from mcn_keras.models.counting import count_parameters
 from mcn_keras.models.files import ModelOrPath
-from mcn_keras.models.graph import float32_policy
-from mcn_keras.models.outputs import names_for
-from mcn_keras.models.style import MOST_BLOCKS
+from mcn_keras.models.style import MAX_BLOCKS
 from mcn_keras.training import own_model, run_folder
 from mcn_keras.training.calibration import calibrate
 from mcn_keras.training.checkpoints import History
@@ -28,7 +28,7 @@ from mcn_keras.training.results import Run, finish
 
 EPOCHS_A_BLOCK = 3
 # A block that lowers the validation loss by less than this share is kept, but is the last.
-LEAST_GAIN = 0.01
+MIN_GAIN = 0.01
 
 
 def train_deeper(
@@ -58,8 +58,8 @@ def train_deeper(
         **options: Fields of `Settings`. `epochs` counts for each block. `freeze_backbone` trains
             the new block alone; otherwise every layer that is not frozen trains with it.
     """
-    if not 1 <= max_blocks <= MOST_BLOCKS:
-        raise ValueError(f"max_blocks must be between 1 and {MOST_BLOCKS}, not {max_blocks}.")
+    if not 1 <= max_blocks <= MAX_BLOCKS:
+        raise ValueError(f"max_blocks must be between 1 and {MAX_BLOCKS}, not {max_blocks}.")
     say = Narrator(verbose)
     run_folder.check_available(out)
     request = Request.read(model, data, config, options)
@@ -109,7 +109,7 @@ def train_deeper(
             steps.append(new)
             say(_describe(new) + (": kept." if new["kept"] else ": worse, so it is dropped."))
             best = candidate if new["kept"] else best
-            if not new["kept"] or new["loss"] > old["loss"] * (1 - LEAST_GAIN):
+            if not new["kept"] or new["loss"] > old["loss"] * (1 - MIN_GAIN):
                 break
         kept_epochs = (sum(step["kept"] for step in steps) - 1) * plan.epochs
         return finish(

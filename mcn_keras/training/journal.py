@@ -12,7 +12,7 @@ from mcn_keras.training.signals import end_by
 
 HISTORY, LOGS, CHECKPOINTS = "history.csv", "logs", "checkpoints"
 SECONDS_BETWEEN_CHECKPOINTS = 60.0
-MOST_TIME_ON_CHECKPOINTS = 0.03
+MAX_TIME_ON_CHECKPOINTS = 0.03
 
 
 class Journal:
@@ -49,7 +49,7 @@ class Journal:
         return checkpoint
 
     def is_due(self, at_epoch_end: bool = False) -> bool:
-        wait = self._saving_seconds / MOST_TIME_ON_CHECKPOINTS
+        wait = self._saving_seconds / MAX_TIME_ON_CHECKPOINTS
         wait = wait if at_epoch_end else max(wait, SECONDS_BETWEEN_CHECKPOINTS)
         return bool(self.signal) or time.perf_counter() - self._saved >= wait
 

@@ -4,15 +4,15 @@ import keras
 import numpy as np
 from keras import KerasTensor, layers
 
-from mcn_keras.layers import NamedClasses
-from mcn_keras.models import heads
-from mcn_keras.models.append import Surgery
-from mcn_keras.models.outputs import (
+from mcn_keras.graph.outputs import (
     labels_of,
     names_for,
     open_activation,
     output_kind,
 )
+from mcn_keras.layers import NamedClasses
+from mcn_keras.models import heads
+from mcn_keras.models.append import Surgery
 
 
 def has_same_classes(model: keras.Model, names: tuple[str, ...]) -> bool:

@@ -12,22 +12,17 @@ import keras
 from mcn_keras.data import Dataset, load_dataset
 from mcn_keras.data.dataset import ImageShape, Source
 from mcn_keras.data.load import DataSpec, open_source
+from mcn_keras.graph.frozen import freeze_backbone
+from mcn_keras.graph.outputs import image_shape_of
+from mcn_keras.graph.precision import float32_policy
+from mcn_keras.graph.trace import all_layers
 from mcn_keras.inference import inference_batch_size
 from mcn_keras.models import imagenet
 from mcn_keras.models.append import append_mcn
 from mcn_keras.models.files import HUB, load_model
-from mcn_keras.models.graph import all_layers, float32_policy
 from mcn_keras.models.input_scale import guess_scale, taking_raw_pixels
-from mcn_keras.models.outputs import image_shape_of
 from mcn_keras.models.registry import REGISTRY, create_model, find_entry
-from mcn_keras.models.transfer import (
-    CIFAR10,
-    Trained,
-    copy_weights,
-    freeze_backbone,
-    means_imagenet,
-    open_weights,
-)
+from mcn_keras.models.transfer import CIFAR10, Trained, copy_weights, means_imagenet, open_weights
 from mcn_keras.training import fingerprints, own_model, run_folder
 from mcn_keras.training.progress import Narrator
 from mcn_keras.training.settings import Settings, read_config

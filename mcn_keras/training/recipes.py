@@ -37,8 +37,8 @@ LARGE_DATA_PACES = {
 PIXELS_A_STEP = 2**21
 FINE_TUNING_RATE = 0.004
 # Each step passes over them all, and positions must be exact in float32.
-MOST_ANSWERS = 2**25
-FEWEST_STEPS, MOST_EPOCHS = 400, 40
+MAX_ANSWERS = 2**25
+MIN_STEPS, MAX_EPOCHS = 400, 40
 PAPER_EPOCHS, PAPER_L2 = 300, 3.5e-3
 
 
@@ -116,9 +116,9 @@ def make_plan(settings: Settings, dataset: Dataset, device: Device, family: str 
             raise ValueError(
                 f"{key}={values[key]} is too much for images of {dataset.image_shape}."
             )
-    if values.get("distillation") and _answers(dataset) > MOST_ANSWERS:
+    if values.get("distillation") and _answers(dataset) > MAX_ANSWERS:
         raise ValueError(
-            f"distillation keeps a probability for each image and class, at most {MOST_ANSWERS:,}. "
+            f"distillation keeps a probability for each image and class, at most {MAX_ANSWERS:,}. "
             f"This data has {_answers(dataset):,}."
         )
     return Plan(**values)
@@ -157,7 +157,7 @@ def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str
     paces = LARGE_DATA_PACES if count >= LARGE_DATA and not (pretrained or frozen) else PACES
     pace = paces.get(settings.model or "", PACE_FROM_WEIGHTS if pretrained else PACE_OTHERWISE)
     share = settings.hard_share or pace.hard_share
-    usual = max(pace.passes, min(math.ceil(FEWEST_STEPS / steps_per_epoch), MOST_EPOCHS))
+    usual = max(pace.passes, min(math.ceil(MIN_STEPS / steps_per_epoch), MAX_EPOCHS))
     epochs = settings.epochs or 1 + round((usual - 1) / share)
     passes = 1 + (epochs - 1) * share
     # Muon's steps add up like a random walk, so their size falls with the root of their number.
@@ -171,14 +171,14 @@ def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str
         "optimizer": "muon",
         "epochs": epochs,
         "hard_share": share,
-        "distillation": pace.distillation if _answers(dataset) <= MOST_ANSWERS // 16 else 0.0,
+        "distillation": pace.distillation if _answers(dataset) <= MAX_ANSWERS // 16 else 0.0,
         "batch_size": batch_size,
         "learning_rate": float(f"{rate:.3g}"),
         "label_smoothing": 0.2,
         # Without shifts, a frozen backbone needs to see each image only once.
         "shift": 0 if frozen else shift,
         "jitter": pace.jitter if may_vary else 0.0,
-        "cutout": side // 16 * 6 if may_vary and passes > MOST_EPOCHS else 0,
+        "cutout": side // 16 * 6 if may_vary and passes > MAX_EPOCHS else 0,
     }
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 
 from mcn_keras.deploy.exporting import export, has_tensorflow
+from mcn_keras.graph.counting import count_parameters
 from mcn_keras.inference import score
-from mcn_keras.models.counting import count_parameters
 from mcn_keras.models.files import save_model
 from mcn_keras.report import write_report
 from mcn_keras.training import run_folder

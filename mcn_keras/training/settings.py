@@ -36,7 +36,7 @@ RANGES = {
     "distillation": (0, 0.95),
     "validation_share": (0, 0.9),
 }
-MOST_SEEDS = 100
+MAX_SEEDS = 100
 # The table of config.toml that describes a run, and sets nothing.
 RECORD = "record"
 
@@ -129,8 +129,8 @@ class Settings:
 
 
 def check_seeds(seeds: int) -> None:
-    if not 1 <= seeds <= MOST_SEEDS:
-        raise ValueError(f"seeds must be between 1 and {MOST_SEEDS}, not {seeds}.")
+    if not 1 <= seeds <= MAX_SEEDS:
+        raise ValueError(f"seeds must be between 1 and {MAX_SEEDS}, not {seeds}.")
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:

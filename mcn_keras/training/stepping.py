@@ -10,8 +10,9 @@ import numpy as np
 
 from mcn_keras.data import Dataset
 from mcn_keras.data.batches import Draw
+from mcn_keras.graph.copier import Copier, set_weights
+from mcn_keras.graph.trace import all_layers
 from mcn_keras.inference import inference_batch_size
-from mcn_keras.models.graph import Copier, all_layers, set_weights
 from mcn_keras.training import tally
 from mcn_keras.training.checkpoints import (
     Arrays,
@@ -135,7 +136,7 @@ def _replicated(model: keras.Model, sync_batch_norm: bool) -> keras.Model:
     def copy(operation: Any) -> Any:
         if isinstance(operation, keras.Model):
             return keras.models.clone_model(operation, clone_function=copy)
-        return Copier().copy(operation)
+        return Copier().blank_copy(operation)
 
     replica = copy(model)
     originals = {layer.name: layer for layer in all_layers(model)}

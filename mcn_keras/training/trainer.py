@@ -7,11 +7,10 @@ from typing import Any
 import keras
 
 from mcn_keras.data.load import DataSpec
+from mcn_keras.graph.counting import count_parameters
+from mcn_keras.graph.names import in_head
 from mcn_keras.inference import score
-from mcn_keras.models import input_scale
-from mcn_keras.models.counting import count_parameters
 from mcn_keras.models.files import ModelOrPath
-from mcn_keras.models.heads import in_head
 from mcn_keras.training import run_folder
 from mcn_keras.training.calibration import calibrate
 from mcn_keras.training.checkpoints import History
@@ -24,7 +23,7 @@ from mcn_keras.training.progress import Narrator, ProgressBar
 from mcn_keras.training.recipes import Plan, fine_tuning_plan, make_plan
 from mcn_keras.training.results import Run, finish
 
-CONSTANT_LAYERS = (input_scale.LAYER, "two_logits", "whiten")
+CONSTANT_LAYERS = ("input_scale", "two_logits", "whiten")
 
 
 def train(

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 import keras_tuner
 
+from mcn_keras.graph.outputs import output_kind
 from mcn_keras.models import append_mcn, create_model
-from mcn_keras.models.outputs import output_kind
 from mcn_keras.models.style import BlockStyle
 from mcn_keras.training.optimizers import Muon
 

@@ -14,9 +14,9 @@ import keras_tuner
 import tomli_w
 
 from mcn_keras.data.load import DataSpec
+from mcn_keras.graph.names import in_head
 from mcn_keras.layers import MCNBlock
 from mcn_keras.models.files import ModelOrPath
-from mcn_keras.models.heads import in_head
 from mcn_keras.report.plots import save_trials
 from mcn_keras.training import run_folder
 from mcn_keras.training.checkpoints import replacing
@@ -33,7 +33,7 @@ from mcn_keras.tuning import oracles
 from mcn_keras.tuning.hypermodel import optimizer_space, style_space
 from mcn_keras.tuning.oracles import Figures, Values
 
-MOST_TRIALS = 10_000
+MAX_TRIALS = 10_000
 BEST, TABLE, PLOT, BOOKS = "best.toml", "trials.csv", "trials.png", "keras_tuner"
 
 
@@ -70,8 +70,8 @@ def tune(
         **options: Fields of `Settings`. Those that are given are held fixed.
     """
     oracles.check_tuner(tuner)
-    if not 1 <= trials <= MOST_TRIALS:
-        raise ValueError(f"trials must be between 1 and {MOST_TRIALS}, not {trials}.")
+    if not 1 <= trials <= MAX_TRIALS:
+        raise ValueError(f"trials must be between 1 and {MAX_TRIALS}, not {trials}.")
     say, request = Narrator(verbose), Request.read(model, data, config, options)
     if open_strategy(request.settings.strategy).processes > 1:
         raise ValueError("A trial runs in one process. Spread a search with keras-tuner's chief.")

@@ -5,8 +5,8 @@ import math
 import keras
 import numpy as np
 
+from mcn_keras.graph.trace import Call, trace
 from mcn_keras.layers import LocallyConnected1D, LocallyConnected2D
-from mcn_keras.models.graph import Call, trace
 
 
 def _parameters(weights: list[keras.Variable]) -> list[keras.Variable]:

@@ -3,14 +3,13 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from keras import KerasTensor, layers
 
+from mcn_keras.graph.outputs import open_activation
+from mcn_keras.graph.trace import Call, Graph, tensors_in
 from mcn_keras.layers import MCNBlock
-from mcn_keras.models.graph import Call, Graph, tensors_in
-from mcn_keras.models.outputs import open_activation
-from mcn_keras.models.parts import Tap
 from mcn_keras.suggest import did_you_mean
 
 # Where a model leaves sizes open, pooling must align its maps for each of these sides.
@@ -18,6 +17,13 @@ PROBE_SIDES = (256, 257, 258, 259, 260, 262, 264, 271, 272, 287, 299, 319)
 COLLAPSING = ("Global", "Flatten")
 
 type Tensors = tuple[KerasTensor, KerasTensor, KerasTensor]
+
+
+class Tap(NamedTuple):
+    """A feature map, and how many input pixels lie between two of its positions."""
+
+    tensor: KerasTensor
+    stride: int
 
 
 class Pooling(NamedTuple):
@@ -143,7 +149,9 @@ class TapFinder:
         )
 
 
-def _pool_axis(pairs: Any, block_stride: int, padding: str) -> tuple[int, int] | None:
+def _pool_axis(
+    pairs: Sequence[tuple[int, int]], block_stride: int, padding: str
+) -> tuple[int, int] | None:
     """The window and stride that bring each pair's first size to its second."""
     ideal = pairs[0][0] / (pairs[0][1] * block_stride)
     for stride in sorted(range(1, 2 * math.ceil(ideal) + 1), key=lambda s: abs(s - ideal)):

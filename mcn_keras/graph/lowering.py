@@ -7,6 +7,7 @@ import keras
 import numpy as np
 from keras import KerasTensor, layers, ops
 
+from mcn_keras.graph.copier import set_weights
 from mcn_keras.layers import (
     BatchNorm,
     FastConv2D,
@@ -19,7 +20,6 @@ from mcn_keras.layers import (
 )
 from mcn_keras.layers.activations import EXACT_EXPONENT
 from mcn_keras.layers.geometry import half_padding, matches_same_padding
-from mcn_keras.models.graph import set_weights
 
 CHANNELS_LAST = {"data_format": "channels_last"}
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -28,7 +27,7 @@ def tensors_in(structure: Any) -> list[KerasTensor]:
 class Call:
     """One use of a layer or operation. Its tensors are placeholders that only name the edges."""
 
-    operation: Any
+    operation: keras.Operation
     args: Any
     kwargs: dict[str, Any]
     output: Any
@@ -111,12 +110,12 @@ def _fill(structure: Any, values: Values) -> Any:
     return tree.map_structure(lambda item: values.get(id(item), item), structure)
 
 
-def _output_spec(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _output_spec(operation: keras.Operation, args: Any, kwargs: dict[str, Any]) -> Any:
     spec = operation.compute_output_spec(*args, **kwargs)
     return tree.map_structure(lambda x: KerasTensor(x.shape, x.dtype), spec)
 
 
-def is_graph(model: Any) -> bool:
+def is_graph(model: object) -> bool:
     """Whether it is a Functional model, or a Sequential one that knows its input."""
     if isinstance(model, keras.Sequential):
         return hasattr(model, "inputs")
@@ -135,7 +134,7 @@ def trace(model: keras.Model, expand: Callable[..., keras.Model | None] | None =
         )
     calls: list[Call] = []
 
-    def visit(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    def visit(operation: keras.Operation, *args: Any, **kwargs: Any) -> Any:
         first = len(calls)
         output = open_up(operation, *args, **kwargs)
         # Keras also writes `training=False` where a call's default is that.
@@ -144,7 +143,7 @@ def trace(model: keras.Model, expand: Callable[..., keras.Model | None] | None =
                 call.inference_only = True
         return output
 
-    def open_up(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    def open_up(operation: keras.Operation, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("inputs")
         if isinstance(operation, keras.Sequential):
             for layer in operation.layers:
@@ -180,7 +179,9 @@ class _Stub(keras.Operation):
         return self.spec
 
 
-def _record(calls: list[Call], operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _record(
+    calls: list[Call], operation: keras.Operation, args: Any, kwargs: dict[str, Any]
+) -> Any:
     stub = _Stub()
     stub.spec = _output_spec(operation, args, kwargs)
     calls.append(Call(operation, args, kwargs, stub.symbolic_call(*tensors_in((args, kwargs)))))
@@ -191,44 +192,6 @@ def _input_like(tensor: KerasTensor) -> KerasTensor:
     return keras.Input(batch_shape=tensor.shape, dtype=tensor.dtype, name=tensor.name)
 
 
-class Copier:
-    """Copies layers under names that are unique in one model."""
-
-    def __init__(self) -> None:
-        self._names: set[str] = set()
-
-    def unique(self, name: str) -> str:
-        candidate, number = name, 1
-        while candidate in self._names:
-            number += 1
-            candidate = f"{name}_{number}"
-        self._names.add(candidate)
-        return candidate
-
-    def copy(self, operation: Any, /, **changes: Any) -> Any:
-        """A new layer with the same configuration but for `changes`, and no weights yet."""
-        if isinstance(operation, keras.layers.Lambda):
-            return operation  # It has no state, and its config would lose the function's globals.
-        changes["name"] = self.unique(changes.get("name", operation.name))
-        try:
-            config = operation.get_config()
-            if "activation" in config and callable(getattr(operation, "activation", None)):
-                config["activation"] = operation.activation  # It may have no registered name.
-            return type(operation).from_config(config | changes)
-        except (NotImplementedError, TypeError) as error:
-            raise ValueError(
-                f"Layer {operation.name!r} cannot be copied: {type(operation).__name__} needs a "
-                "`get_config` that its constructor accepts."
-            ) from error
-
-
-def set_weights(layer: Any, weights: list[Any]) -> None:
-    if weights:
-        layer.set_weights(weights)
-        if isinstance(layer, keras.layers.Normalization):
-            layer.finalize_state()
-
-
 def all_layers(model: keras.Model) -> Iterator[keras.layers.Layer]:
     """The model's layers, with nested models opened."""
     for layer in model.layers:
@@ -236,14 +199,3 @@ def all_layers(model: keras.Model) -> Iterator[keras.layers.Layer]:
             yield from all_layers(layer)
         else:
             yield layer
-
-
-@contextmanager
-def float32_policy() -> Iterator[None]:
-    """Layers made inside are float32, whatever the global policy."""
-    previous = keras.config.dtype_policy()
-    keras.config.set_dtype_policy("float32")
-    try:
-        yield
-    finally:
-        keras.config.set_dtype_policy(previous)

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import KerasTensor, layers
 
-from mcn_keras.models.graph import LINEAR_LAYERS, Call, Graph
+from mcn_keras.graph.trace import LINEAR_LAYERS, Call, Graph
 
 MONOTONIC_LAYERS = (layers.Maximum, layers.MaxPooling1D, layers.MaxPooling2D, layers.MaxPooling3D)
 

@@ -5,17 +5,19 @@ from contextlib import ExitStack, contextmanager
 
 import keras
 
-from mcn_keras.models.graph import all_layers
-from mcn_keras.models.heads import LOGITS, PREDICTIONS
+from mcn_keras.graph.names import INPUT_UNITS, LOGITS, OUTPUT_UNITS, PREDICTIONS, VALUES
+from mcn_keras.graph.trace import all_layers
+
+ALWAYS_FLOAT32 = (INPUT_UNITS, LOGITS, PREDICTIONS, OUTPUT_UNITS, VALUES)
 
 
 @contextmanager
 def computing_in(precision: str, model: keras.Model) -> Iterator[None]:
-    """Changes the policy of all but the classifier, and restores it. The weights stay float32."""
+    """Changes the policy of all but the ends, and restores it. The weights stay float32."""
     previous = {
         layer: layer.dtype_policy
         for layer in all_layers(model)
-        if layer.name not in (LOGITS, PREDICTIONS)
+        if layer.name not in ALWAYS_FLOAT32
         and layer.variable_dtype == "float32"
         and not isinstance(layer, keras.layers.InputLayer)
         and not _is_preprocessing(layer)
@@ -51,3 +53,14 @@ def exact_products() -> Iterator[None]:
             stack.callback(enable, tf.config.experimental.tensor_float_32_execution_enabled())
             enable(False)
         yield
+
+
+@contextmanager
+def float32_policy() -> Iterator[None]:
+    """Layers made inside are float32, whatever the global policy."""
+    previous = keras.config.dtype_policy()
+    keras.config.set_dtype_policy("float32")
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(previous)

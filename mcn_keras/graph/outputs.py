@@ -6,19 +6,35 @@ from typing import Any, Literal
 import keras
 from keras import KerasTensor, layers, ops
 
-from mcn_keras.models.files import class_names_of
-from mcn_keras.models.graph import (
-    LINEAR_LAYERS,
-    Call,
-    Copier,
-    Graph,
-    is_graph,
-    set_weights,
-    tensors_in,
-)
-from mcn_keras.models.heads import PREDICTIONS
+from mcn_keras.graph.copier import without_activation
+from mcn_keras.graph.names import PREDICTIONS, VALUES
+from mcn_keras.graph.trace import LINEAR_LAYERS, Call, Graph, is_graph, tensors_in
+from mcn_keras.layers.convolution import Tensor
+from mcn_keras.layers.named_classes import NamedClasses
 
 type OutputKind = Literal["softmax", "sigmoid", "logits", "values"]
+
+
+def class_names_of(model: keras.Model) -> tuple[str, ...] | None:
+    """Reads the names that a classifier carries for its outputs.
+
+    Args:
+        model: Any model.
+
+    Returns:
+        The names in the order of the outputs, or `None` if the model has none.
+
+    Example:
+
+    ```python
+    assert "cat" in mcn.class_names_of(mcn.create_model("mcn_small", weights="cifar10"))
+    ```
+    """
+    last = model.layers[-1]
+    if isinstance(last, keras.Model):
+        return class_names_of(last)
+    names = getattr(last if isinstance(last, NamedClasses) else model, "class_names", None)
+    return tuple(names) if names else None
 
 
 def check_single_path(model: keras.Model) -> None:
@@ -29,7 +45,7 @@ def check_single_path(model: keras.Model) -> None:
         )
 
 
-def single_output(model: keras.Model, x: Any) -> Any:
+def single_output(model: keras.Model, x: Tensor) -> Tensor:
     """The inference output, whether the model wraps its input and output in lists or dicts."""
     if not isinstance(model, keras.Sequential):
         x = keras.tree.pack_sequence_as(model.input, [x])
@@ -54,12 +70,17 @@ def output_kind(model: keras.Model) -> OutputKind:
     return "logits" if operations[-1].name == PREDICTIONS or class_names_of(model) else "values"
 
 
-def _operations(model: keras.Model) -> Iterator[Any]:
+def is_regression(model: keras.Model) -> bool:
+    """Whether it ends as the regressions that we train do."""
+    return any(operation.name == VALUES for operation in _operations(model))
+
+
+def _operations(model: keras.Model) -> Iterator[keras.Operation]:
     for operation in model.layers if isinstance(model, keras.Sequential) else model.operations:
         yield from _operations(operation) if is_graph(operation) else [operation]
 
 
-def _passes_through(operation: Any) -> bool:
+def _passes_through(operation: keras.Operation) -> bool:
     """Whether it leaves the values as they are at inference."""
     if isinstance(operation, layers.Activation):
         return operation.activation is keras.activations.linear
@@ -73,7 +94,7 @@ def _passes_through(operation: Any) -> bool:
     )
 
 
-def _squashing(operation: Any) -> OutputKind | None:
+def _squashing(operation: keras.Operation) -> OutputKind | None:
     activation = getattr(getattr(operation, "activation", None), "__name__", "")
     name = activation or type(operation).__name__.lower()
     kinds: dict[str, OutputKind] = {"softmax": "softmax", "sigmoid": "sigmoid"}
@@ -93,7 +114,7 @@ def labels_of(model: keras.Model) -> tuple[str, ...]:
     return names if names and len(names) == count else tuple(map(str, range(count)))
 
 
-def as_probabilities(output: Any, kind: OutputKind) -> Any:
+def as_probabilities(output: Tensor, kind: OutputKind) -> Tensor:
     """A float32 column for each class. A single output is the second of two classes."""
     output = ops.cast(output, "float32")
     binary = output.shape[-1] == 1
@@ -112,7 +133,7 @@ def open_activation(graph: Graph) -> tuple[Graph, KerasTensor]:
     last = call = graph.producer(output)
     while call and _passes_through(call.operation):
         call = graph.producer(call.inputs[0])
-    layer: Any = call and call.operation
+    layer: keras.Operation = call and call.operation
     activation = getattr(layer, "activation", keras.activations.linear)
     is_own_call = isinstance(layer, layers.Activation | layers.ReLU) or (
         _squashing(layer) and not hasattr(layer, "activation")
@@ -123,9 +144,7 @@ def open_activation(graph: Graph) -> tuple[Graph, KerasTensor]:
         return graph, last.inputs[0] if last and last.operation.name == PREDICTIONS else output
     if is_own_call:
         return graph, call.inputs[0]
-    linear = Copier().copy(layer, activation=None)
-    linear.build(call.inputs[0].shape)
-    set_weights(linear, layer.get_weights())
+    linear = without_activation(layer, call.inputs[0].shape)
     inner = KerasTensor(call.output.shape, call.output.dtype)
     outer = layers.Activation(activation, dtype=layer.dtype_policy, name=f"{layer.name}_activation")
     pair = [Call(linear, call.args, call.kwargs, inner), Call(outer, (inner,), {}, call.output)]

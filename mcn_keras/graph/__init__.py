@@ -1,0 +1,1 @@
+"""Reading and rewriting any Keras model: tracing, copying, taps, precision and folding."""
