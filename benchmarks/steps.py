@@ -61,24 +61,28 @@ def ours(name, batch, precision):
     import mcn_keras as mcn
     from mcn_keras.data import Dataset, Split
     from mcn_keras.graph.counting import count_multiply_adds
-    from mcn_keras.training import Settings, device, fitting, recipes
+    from mcn_keras.training.devices import detect_device
+    from mcn_keras.training.plan import make_plan
+    from mcn_keras.training.recipes import RecipeBuilder
+    from mcn_keras.training.settings import Overrides, Settings
 
-    here = device.detect_device()
     yield
     images, labels = random_data(4 * batch)
     rows = np.arange(1000 * batch) % len(images)
     split = Split(images, labels[rows], rows)
     dataset = Dataset("random", tuple("0123456789"), (32, 32, 3), split, split, split, True)
-    settings = Settings(recipe="paper", batch_size=batch, precision=precision, strategy="single")
-    plan = recipes.make_plan(settings, dataset, here)
-    keras.config.set_dtype_policy(plan.precision)
+    precision = precision or detect_device().precision
+    keras.config.set_dtype_policy(precision)
     model = mcn.create_model(name)
-    stepper = fitting.make_stepper(model, dataset, plan)
+    settings = Settings(recipe="paper", batch_size=batch, precision=precision, strategy="single")
+    plan = make_plan(settings, dataset, model, family="")
+    parts = RecipeBuilder(model, dataset, plan, Overrides())
+    model.compile(**parts.compile_args())
 
     def fit(steps, callbacks):
-        stepper.advance(fitting.start_of(stepper), steps, lambda: False, callbacks)
+        model.fit(parts.batches(range(steps)), callbacks=callbacks, shuffle=False, verbose=0)
 
-    facts = {"multiply_adds": count_multiply_adds(model), "precision": plan.precision}
+    facts = {"multiply_adds": count_multiply_adds(model), "precision": precision}
     yield from keras_laps(model, batch, fit, **facts)
 
 

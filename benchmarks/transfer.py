@@ -13,7 +13,11 @@ import keras
 
 import mcn_keras as mcn
 from mcn_keras.inference import score
-from mcn_keras.training import Settings, device, features, fitting, progress, recipes
+from mcn_keras.logger import QUIET
+from mcn_keras.training.features import FeatureCache
+from mcn_keras.training.fit import fit
+from mcn_keras.training.plan import make_plan
+from mcn_keras.training.settings import Settings
 
 
 def main():
@@ -27,10 +31,10 @@ def main():
     dataset = mcn.load_dataset(
         arguments.data, image_shape=shape, limit=arguments.limit, validation_share=0
     )
-    settings = Settings(weights="imagenet", freeze_backbone=True, epochs=arguments.epochs)
-    plan = recipes.make_plan(settings, dataset, device.detect_device())
     backbone = mcn.create_model("resnet18", weights="imagenet", input_shape=shape)
-    cache = features.FeatureCache(dataset, progress.Narrator(False))
+    settings, classes = Settings(epochs=arguments.epochs), len(dataset.class_names)
+    plan = make_plan(settings, dataset, mcn.append_mcn(backbone, classes))
+    cache = FeatureCache(dataset, QUIET)
     contenders = {
         "cached features": (backbone, plan, cache),
         # Folded, the stock layers are at their fastest.
@@ -44,8 +48,8 @@ def main():
     times = []
     for name, (base, its_plan, its_cache) in contenders.items():
         keras.utils.set_random_seed(0)
-        model, start = mcn.append_mcn(base, len(dataset.class_names)), time.perf_counter()
-        fitting.fit(model, dataset, its_plan, cache=its_cache)
+        model, start = mcn.append_mcn(base, classes), time.perf_counter()
+        fit(model, dataset, its_plan, cache=its_cache)
         times.append(time.perf_counter() - start)
         test = score(model, dataset.test)
         print(

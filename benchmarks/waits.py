@@ -101,7 +101,7 @@ def blocks():
     import keras_peers
 
     import mcn_keras as mcn
-    from mcn_keras.training.device import detect_device
+    from mcn_keras.training.devices import detect_device
 
     def milliseconds(policy, shape, make):
         keras.config.set_dtype_policy(policy)

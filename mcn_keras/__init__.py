@@ -5,6 +5,7 @@ Importing this package registers its layers, so that `keras.models.load_model` c
 
 from typing import Any
 
+import mcn_keras.startup  # noqa: F401 (It must come before Keras.)
 from mcn_keras import layers, models, theory, tuning
 from mcn_keras.data import load_dataset
 from mcn_keras.deploy import export, fold
@@ -13,7 +14,8 @@ from mcn_keras.graph.outputs import class_names_of
 from mcn_keras.inference import evaluate, predict
 from mcn_keras.layers import LocallyConnected1D, LocallyConnected2D, MCNBlock
 from mcn_keras.models import BlockStyle, append_mcn, create_model, grow, list_models
-from mcn_keras.training import compare, train, train_deeper
+from mcn_keras.report import write_report
+from mcn_keras.training import compare, recipe, train, train_deeper
 from mcn_keras.version import __version__
 
 __all__ = [
@@ -35,12 +37,14 @@ __all__ = [
     "load_dataset",
     "models",
     "predict",
+    "recipe",
     "reproduce",
     "theory",
     "train",
     "train_deeper",
     "tune",
     "tuning",
+    "write_report",
 ]
 
 

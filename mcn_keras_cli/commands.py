@@ -34,13 +34,15 @@ DataOrDigits = Annotated[str | None, Option(help=f"{DATA_HELP} Default: digits."
 Model = Annotated[
     str | None,
     Option(
-        help="A name from `mcn list`, or your own .keras file to append an MCN head to. "
-        "Default: mcn_small, or for photos resnet18_mcn on ImageNet weights."
+        help="A name from `mcn list`, or your own .keras file. Default: mcn_small; for photos "
+        "resnet18_mcn on ImageNet weights; for vectors dense_mcn."
     ),
 ]
 FreezeBackbone = Annotated[
     bool | None,
-    Option(help="Train only the head. Default: for your own model, and photos with no --model."),
+    Option(
+        help="Train only the head. Default: for your trained model, and photos with no --model."
+    ),
 ]
 Config = Annotated[
     Path | None, Option(help="A TOML file of settings, such as a run's config.toml.")
@@ -71,6 +73,14 @@ SyncBatchNorm = Annotated[
     bool | None, tuning("Normalise over the global batch, as JAX always does.")
 ]
 Recipe = Annotated[Literal["fast", "paper"] | None, Option(help="Default: fast.")]
+Task = Annotated[
+    Literal["classification", "multilabel", "regression"] | None,
+    tuning("Default: from the labels."),
+]
+Series = Annotated[bool | None, tuning("Read arrays with three axes as series, not as images.")]
+Head = Annotated[
+    bool | None, Option(help="Give your own model an MCN head. Default: unless it has one.")
+]
 Flip = Annotated[bool | None, tuning("Mirror training images.", "--flip/--no-flip")]
 
 
@@ -98,7 +108,10 @@ def train(
     seed: Seed = None,
     limit: Limit = None,
     weights: Weights = None,
+    head: Head = None,
     freeze_backbone: FreezeBackbone = None,
+    task: Task = None,
+    series: Series = None,
     fine_tune_epochs: Annotated[
         int | None, Option(min=0, help="Further epochs with the frozen backbone unfrozen.")
     ] = None,
@@ -117,7 +130,7 @@ def train(
     strategy: Strategy = None,
     sync_batch_norm: SyncBatchNorm = None,
 ) -> None:
-    """Train a classifier, and write its model, SavedModel and report to a run folder."""
+    """Train a model, and write it, its SavedModel and its report to a run folder."""
     with library():
         import mcn_keras as mcn
 
@@ -132,6 +145,7 @@ def grow(
     out: Out = None,
     max_blocks: Annotated[int, Option(min=1, help="The most blocks to add.")] = 4,
     freeze_backbone: Annotated[bool | None, Option(help="Train only the new block.")] = None,
+    task: Task = None,
     seed: Seed = None,
     limit: Limit = None,
     config: Annotated[Path | None, Option(help="A TOML file of settings.")] = None,
@@ -190,7 +204,10 @@ def tune(
     seed: Seed = None,
     limit: Limit = None,
     weights: Weights = None,
+    head: Head = None,
     freeze_backbone: FreezeBackbone = None,
+    task: Task = None,
+    series: Series = None,
     config: Annotated[Path | None, Option(help="A TOML file of settings to hold fixed.")] = None,
     epochs: Epochs = None,
     image_size: ImageSize = None,
@@ -256,44 +273,50 @@ def evaluate(
     """Score a model on the data's test split."""
     with library():
         import mcn_keras as mcn
+        from mcn_keras.data.dataset import noun_for
+        from mcn_keras.tasks import describe_scores
 
         result = mcn.evaluate(model, data, views, input_scale)
         for note in result.notes:
             typer.echo(note, err=True)
-        count, figures = len(result.labels), {"accuracy": result.accuracy, "loss": result.loss}
+        count, facts = len(result.labels), {"split": result.split, "views": views}
         if as_json:
-            typer.echo(
-                json.dumps(figures | {"images": count, "split": result.split, "views": views})
-            )
-        else:
-            images = "images" if result.split == "train" else f"{result.split} images"
-            images += f", {views} views of each" if views > 1 else ""
-            typer.echo(
-                f"Accuracy {result.accuracy:.2%}, loss {result.loss:.4f}, on {count:,} {images}."
-            )
+            typer.echo(json.dumps(result.scores | {"loss": result.loss, "images": count} | facts))
+            return
+        scores = ", ".join(map(" ".join, describe_scores(result.scores).items()))
+        inputs = "" if result.split == "train" else f"{result.split} "
+        inputs += noun_for(result.data.inputs([0]).shape[1:])
+        inputs += f", {views} views of each" if views > 1 else ""
+        typer.echo(
+            f"{scores[0].upper()}{scores[1:]}, loss {result.loss:.4f}, on {count:,} {inputs}."
+        )
 
 
 @app.command()
 def predict(
     model: ModelFile,
-    paths: Annotated[list[Path], Argument(metavar="FILES_OR_FOLDERS...", help="The images.")],
+    paths: Annotated[
+        list[Path], Argument(metavar="FILES_OR_FOLDERS...", help="Images, or .npy files of rows.")
+    ],
     views: Views = 1,
     input_scale: InputScale = None,
     as_json: Json = False,
 ) -> None:
-    """Classify images."""
+    """Give a model's answer for each image, or for each row of an array."""
     with library():
         from mcn_keras.inference import predictions
 
         for answer in predictions(model, paths, views, input_scale):
+            facts = {key: value for key, value in vars(answer).items() if value is not None}
+            place = typer.format_filename(facts["path"])
+            place += "" if answer.row is None else f":{answer.row}"
             if as_json:
-                typer.echo(json.dumps(vars(answer) | {"path": str(answer.path)}))
+                typer.echo(json.dumps(facts | {"path": str(answer.path)}))
+            elif answer.values is not None:
+                typer.echo("\t".join([place, *(f"{value:.7g}" for value in answer.values)]))
             else:
-                path, probability = (
-                    typer.format_filename(answer.path),
-                    answer.probabilities[answer.label],
-                )
-                typer.echo(f"{path}\t{answer.label}\t{probability:.1%}")
+                labels, chances = facts.get("labels", [answer.label]), facts["probabilities"]
+                typer.echo("\t".join([place, *(f"{x}\t{chances[x]:.1%}" for x in labels)]))
 
 
 @app.command()

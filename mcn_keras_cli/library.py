@@ -1,9 +1,7 @@
 """Loading `mcn_keras` quietly, and reporting its errors without a traceback."""
 
-import importlib.util
 import logging
 import os
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +19,9 @@ def library() -> Iterator[None]:
         return
     try:
         _import_quietly()
-        with warnings.catch_warnings():
+        from mcn_keras.signals import signals
+
+        with warnings.catch_warnings(), signals.heeded():
             warnings.showwarning = lambda message, *_: typer.echo(f"Warning: {message}", err=True)
             yield
     except BrokenPipeError:
@@ -44,22 +44,12 @@ def _describe(error: BaseException) -> str:
 
 
 def _import_quietly() -> None:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    if importlib.util.find_spec("tensorflow") is None and importlib.util.find_spec("jax"):
-        os.environ.setdefault("KERAS_BACKEND", "jax")
-    # TensorFlow writes its first lines straight to the descriptor, whatever the log level.
-    sys.stderr.flush()
-    screen, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(null, 2)
-    try:
-        from mcn_keras.training.device import detect_device
+    from mcn_keras.startup import silenced
+    from mcn_keras.training.devices import detect_device
 
-        # A process that joins a cluster must do so before it looks at its devices.
-        if not os.environ.get("TF_CONFIG"):
+    # A process that joins a cluster must do so before it looks at its devices.
+    if not os.environ.get("TF_CONFIG"):
+        with silenced():
             detect_device()
-    finally:
-        os.dup2(screen, 2)
-        os.close(screen)
-        os.close(null)
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).setLevel(logging.ERROR)

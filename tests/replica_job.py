@@ -22,7 +22,7 @@ import numpy as np  # noqa: E402
 from helpers import coloured  # noqa: E402
 
 import mcn_keras as mcn  # noqa: E402
-from mcn_keras.training import journal, results  # noqa: E402
+from mcn_keras.training import checkpoints, trainer  # noqa: E402
 from mcn_keras.training.optimizers import LossScaleOptimizer  # noqa: E402
 
 # Three batches and one image to train on, and an odd number to validate on.
@@ -51,14 +51,14 @@ def train(name, **changes):
 
 def after_first_epoch(number):
     """Has the second worker send itself a signal."""
-    log = journal.Journal.log
+    log = checkpoints.Journal.log
 
-    def log_and_signal(self, epoch, logs):
-        log(self, epoch, logs)
-        if rank == 1 and epoch == (number == signal.SIGKILL):
+    def log_and_signal(self, logs):
+        log(self, logs)
+        if rank == 1 and len(self.history["loss"]) == 1 + (number == signal.SIGKILL):
             signal.raise_signal(number)
 
-    journal.Journal.log = log_and_signal
+    checkpoints.Journal.log = log_and_signal
 
 
 def overflow():
@@ -75,13 +75,26 @@ def overflow():
     assert (dense.kernel.numpy(), optimizer.dynamic_scale.numpy()) == (0.75, 2)
 
 
-results.has_tensorflow = lambda: False
+trainer.has_tensorflow = lambda: False
 rank = mcn.training.open_strategy().rank
 if job in ("local", "whole"):
     overflow()
 if job == "local":
     train("single", strategy="single")
     train("mirrored")
+    for name in ("single", "mirrored"):
+        best = str(folder / f"{name}.keras")
+        objects = {
+            "callbacks": [
+                keras.callbacks.ModelCheckpoint(best, "val_f1", mode="max"),
+                keras.callbacks.ReduceLROnPlateau(min_delta=9, patience=1),
+            ],
+            "metrics": [keras.metrics.F1Score("macro", name="f1")],
+            "optimizer": keras.optimizers.SGD(1e-3),
+            "class_weight": {0: 3},
+        }
+        train(f"{name}-objects", strategy=name, learning_rate=None, **objects)
+        assert keras.models.load_model(best).output_shape == (None, 3)
 elif job == "whole":
     train("whole")
 else:

@@ -68,16 +68,16 @@ def test_grayscale_gets_a_channel_and_no_mirroring(tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (with_value("x_train", np.nan), "x_train has NaN or infinite pixels, first in image 5"),
+        (with_value("x_train", np.nan), "x_train has NaN or infinite pixels, first in row 5"),
         (with_value("x_test", np.inf), "x_test has NaN"),
         (with_value("x_train", 4000, "uint16"), "from 0 to 4000"),
         (changed("x", lambda x: x / 127.5 - 1), "raw pixels"),
         (changed("x_test", lambda x: x / 255), "Only x_test lies in 0-1"),
-        (changed("x", lambda x: x.reshape(len(x), -1)), r"shape \(36, 192\)"),
+        (changed("x", lambda x: x[..., None, None]), r"shape \(36, 8, 8, 3, 1, 1\)"),
         (changed("x", lambda x: x[..., :2]), r"shape \(36, 8, 8, 2\)"),
         (changed("x_test", lambda x: x[:0]), "x_test is empty"),
         (changed("x_test", lambda x: x[:, :6]), r"x_test.*\(6, 8\).*\(8, 8\)"),
-        (changed("y_train", lambda y: y[1:]), "36 images but y_train has 35"),
+        (changed("y_train", lambda y: y[1:]), "36 rows but y_train has 35"),
         (with_value("y_train", -1), r"y_train\[5\] is -1"),
         (with_value("y_train", 0.5), r"y_train\[5\] is 0.5"),
         (with_value("y_train", np.nan), r"y_train\[5\] is nan"),
@@ -86,7 +86,7 @@ def test_grayscale_gets_a_channel_and_no_mirroring(tmp_path):
         (CLEAN | {"class_names": ["a", "b"]}, "2 classes of class_names"),
         (CLEAN | {"class_names": ["a", "b", "a"]}, "repeats 'a'"),
         (CLEAN | {"class_names": np.array(["a", "b", "c"], object)}, "could run code"),
-        (changed("y", lambda y: np.eye(3)[y] * 0.9), "row 0 is not one-hot"),
+        (changed("y", lambda y: np.eye(3)[y] * 0.7 + 0.1), "sum to 1 but are not one-hot"),
         (changed("y", np.zeros_like), "two classes"),
         (small_arrays(y_test=None), "lacks y_test"),
         ({"images": CLEAN["x_train"]}, "lacks x_train and y_train. It holds: images"),
@@ -112,7 +112,7 @@ def test_unreadable_and_oversized_files(tmp_path, monkeypatch):
 def test_validation_comes_from_the_training_split():
     dataset = load_dataset("digits", limit=200)
     assert (len(dataset.train), len(dataset.validation), len(dataset.test)) == (200, 144, 360)
-    assert dataset.validation.pixels is dataset.train.pixels is not dataset.test.pixels
+    assert dataset.validation.store is dataset.train.store is not dataset.test.store
     assert not set(dataset.validation.rows) & set(dataset.train.rows)
     assert dataset.train.images().max() == 255
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from mcn_keras.data import Split
 from mcn_keras.data.batches import Sampler, augment, drawn_images
-from mcn_keras.training.strategies import share
+from mcn_keras.training.devices import share
 
 
 def batches(split, batch_size, epochs, seed, shift=0, flip=False, cutout=0):

@@ -15,9 +15,9 @@ import tensorflow as tf
 from helpers import small_arrays
 
 import mcn_keras as mcn
-from mcn_keras.training import Settings, fitting, strategies, tf_strategies
-from mcn_keras.training.device import Device
-from mcn_keras.training.recipes import make_plan
+from mcn_keras.training import Settings, devices, fit, tf_strategies
+from mcn_keras.training.devices import Device
+from mcn_keras.training.plan import make_plan
 
 JOB = Path(__file__).with_name("replica_job.py")
 
@@ -55,7 +55,7 @@ def assert_same(folder, name, reference, tolerance):
     assert np.abs(weights - expected).max() <= tolerance
     figures, expected = (json.loads((folder / f"{x}.json").read_text()) for x in (name, reference))
     assert (figures["train_images"], figures["validation_images"]) == (25, 11)
-    for key in ("loss", "accuracy", "val_loss", "val_accuracy", "test_loss"):
+    for key in expected.keys() - {"train_seconds"}:
         assert figures[key] == pytest.approx(expected[key], abs=1e-4), key
 
 
@@ -66,6 +66,7 @@ def test_two_devices_and_two_processes_match_one_and_survive_a_kill(backend, tmp
     (output,) = finish([start(backend, "local", tmp_path, devices=2)])
     assert "Strategy mirrored: 2 replicas" in output
     assert_same(tmp_path, "mirrored-0", "single-0", 1e-4)
+    assert_same(tmp_path, "mirrored-objects-0", "single-objects-0", 1e-4)
 
     chief, worker = finish(start_workers(backend, "whole", tmp_path))
     assert "process 1 of 2" in chief and "process 2 of 2" in worker
@@ -101,9 +102,9 @@ def test_sigterm_to_one_worker_stops_all_at_a_checkpoint(backend, tmp_path):
 
 @pytest.fixture
 def fresh_strategies():
-    strategies._open.cache_clear()
+    devices._open.cache_clear()
     yield
-    strategies._open.cache_clear()
+    devices._open.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -141,35 +142,31 @@ def test_auto_asks_the_resolver_only_for_a_named_tpu(monkeypatch, fresh_strategi
     monkeypatch.setenv("TPU_NAME", "local")
     # The real TPUStrategy takes that resolver, and finds no cores behind it.
     with pytest.raises(ValueError, match="TPU 'local' cannot be used: no cores"):
-        strategies.open_strategy("auto")
+        devices.open_strategy("auto")
     assert asked == ["local"]
 
 
 @pytest.mark.parametrize("name", ["mcn_small", "resnext29_mcn"])
 @pytest.mark.slow
-def test_the_whole_step_compiles_under_xla_with_static_shapes(name):
+def test_the_whole_step_compiles_under_xla_with_static_shapes(name, monkeypatch):
     dataset = mcn.load_dataset(small_arrays())
     model = mcn.create_model(name, width=1 / 64, input_shape=(8, 8, 3), classes=3)
     tpu = Device("tpu", "test", "mixed_bfloat16", jit_compile=True)
-    plan = make_plan(Settings(epochs=2, batch_size=8, hard_share=0.5), dataset, tpu)
-    with fitting.computing_in(plan.precision, model):
-        stepper = fitting.make_stepper(model, dataset, plan)
-        shapes, step = [], stepper.model.train_step
+    plan = make_plan(Settings(epochs=2, batch_size=8, hard_share=0.5), dataset, model, tpu)
+    shapes, step = [], fit.Learner.train_step
 
-        def recording_step(data):
-            shapes.append([tuple(part.shape) for part in data])
-            return step(data)
+    def recording_step(self, data):
+        shapes.append([self.jit_compile, *(tuple(part.shape) for part in data)])
+        return step(self, data)
 
-        stepper.model.train_step = recording_step
-        progress = fitting.start_of(stepper)
-        stepper.advance(progress, 99, lambda: False)
-    assert stepper.model.jit_compile and np.isfinite(progress.sums).all()
-    assert {str(shape) for shape in shapes} == {"[(8, 8, 8, 3), (8, 2)]"}
+    monkeypatch.setattr(fit.Learner, "train_step", recording_step)
+    assert np.isfinite(fit.fit(model, dataset, plan).history["loss"]).all()
+    assert {str(shape) for shape in shapes} == {"[True, (8, 8, 8, 3), (8,)]"}
 
 
 def test_a_batch_must_divide_over_the_devices(monkeypatch):
-    monkeypatch.setattr(strategies.Strategy, "replicas", 3)
-    dataset, cpu = mcn.load_dataset("digits"), Device("cpu", "test", "float32", False)
-    assert make_plan(Settings(), dataset, cpu).batch_size == 63
+    monkeypatch.setattr(devices.Strategy, "replicas", 3)
+    dataset, model = mcn.load_dataset("digits"), mcn.create_model(width=0.1)
+    assert make_plan(Settings(), dataset, model).batch_size == 63
     with pytest.raises(ValueError, match="64 cannot be split evenly over 3"):
-        make_plan(Settings(batch_size=64), dataset, cpu)
+        make_plan(Settings(batch_size=64), dataset, model)

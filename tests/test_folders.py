@@ -15,7 +15,7 @@ from mcn_keras.data.load import open_source
 
 def read(root, split="train"):
     source = open_source(root)
-    images = source.read(split, source.image_shape)
+    images = source.read(split, source.input_shape)
     return [source.class_names[label] for label in images.labels], images.images()
 
 

@@ -32,7 +32,7 @@ def test_data_for_another_model_is_refused(model):
     test_only = small_arrays(x_train=None, y_train=None, y_test=np.arange(12))
     with pytest.raises(ValueError, match="label 11, out of range"):
         mcn.evaluate(model, test_only)
-    with pytest.raises(ValueError, match="not an image classifier"):
+    with pytest.raises(ValueError, match="takes inputs of shape \\(4,\\)"):
         mcn.evaluate(keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)]), small_arrays())
 
 

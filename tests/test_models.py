@@ -24,7 +24,8 @@ def test_names():
     heads = [f"{b}{h}" for b in ("vgg19", "resnet18", "resnext29") for h in ("", "_conv", "_mcn")]
     depths = [f"{kind}{depth}" for kind in ("mcn", "baseline") for depth in range(6, 12)]
     local = [f"locality_{kind}" for kind in ("shared", "unshared", "dense2", "dense5")]
-    assert sorted(mcn.list_models()) == sorted([*heads, *depths, *local, "mcn_small", "mcn_fast"])
+    ours = ["mcn_small", "mcn_fast", "dense_mcn", "series_mcn"]
+    assert sorted(mcn.list_models()) == sorted([*heads, *depths, *local, *ours])
     assert mcn.list_models("resnet*") == ["resnet18", "resnet18_conv", "resnet18_mcn"]
     with pytest.raises(ValueError, match="Did you mean 'resnet18_mcn'"):
         mcn.create_model("ResNet18-mcn")

@@ -4,6 +4,7 @@ import pytest
 from helpers import array, assert_close, normal
 from keras import ops
 
+from mcn_keras.layers.locally_connected import LocallyConnected2D
 from mcn_keras.training import Muon, NesterovSGD
 from mcn_keras.training.optimizers import orthogonalize
 
@@ -11,7 +12,7 @@ pytestmark = pytest.mark.every_backend
 
 
 def run(optimizer, start, steps=4):
-    variable = keras.Variable(start)
+    variable = keras.Variable(start, name="kernel")
     for step in range(steps):
         optimizer.apply([ops.array(normal(*start.shape, seed=step + 1))], [variable])
     return array(variable)
@@ -72,3 +73,11 @@ def test_an_embeddings_repeated_rows_train_as_a_dense_layers_do(optimizer):
         model.train_on_batch(x, np.ones((4, 2)))
         ends.append(model.get_weights()[0])
     np.testing.assert_allclose(*ends, rtol=1e-5)
+
+
+def test_muon_lets_a_bias_of_any_rank_leave_zero():
+    layer = LocallyConnected2D(4, 3)
+    model = keras.Sequential([keras.Input((6, 6, 1)), layer])
+    model.compile(Muon(0.1), "mse")
+    model.fit(np.zeros((30, 6, 6, 1)), np.ones((30, 4, 4, 4)), batch_size=1, verbose=0)
+    assert array(layer.bias).mean() > 0.2

@@ -1,16 +1,22 @@
+import contextlib
 import errno
+import itertools
 import json
 import os
 import signal
 import sys
+import time
 
 import keras
 import numpy as np
 import pytest
-from helpers import small_arrays
+from helpers import normal, small_arrays
 
 import mcn_keras as mcn
-from mcn_keras.training import checkpoints, journal, results, stepping
+from mcn_keras.data import load
+from mcn_keras.signals import signals
+from mcn_keras.training import callbacks, checkpoints, plan, trainer
+from mcn_keras.training.devices import Device
 
 OPTIONS = {"width": 1 / 16, "epochs": 3, "batch_size": 4, "shift": 1, "hard_share": 0.5}
 OPTIONS["distillation"] = 0.5
@@ -32,7 +38,7 @@ def assert_same_run(actual, expected):
 
 @pytest.fixture(autouse=True)
 def no_export(monkeypatch):
-    monkeypatch.setattr(results, "has_tensorflow", lambda: False)
+    monkeypatch.setattr(trainer, "has_tensorflow", lambda: False)
 
 
 @pytest.fixture
@@ -40,14 +46,14 @@ def signal_at(monkeypatch):
     """Sends a signal as a given step begins, counting over all starts."""
 
     def arrange(step, number=signal.SIGINT):
-        begin, steps = stepping._Watcher.on_train_batch_begin, iter(range(1, 10**6))
+        begin, steps = callbacks.StopIfNonFinite.on_train_batch_begin, iter(range(1, 10**6))
 
         def begin_and_signal(self, *arguments, **options):
             if next(steps) == step:
                 signal.raise_signal(number)
             begin(self, *arguments, **options)
 
-        monkeypatch.setattr(stepping._Watcher, "on_train_batch_begin", begin_and_signal)
+        monkeypatch.setattr(callbacks.StopIfNonFinite, "on_train_batch_begin", begin_and_signal)
 
     return arrange
 
@@ -62,24 +68,26 @@ def test_ctrl_c_saves_mid_epoch_and_the_same_call_goes_on(tmp_path, monkeypatch,
         train(None)
     assert "Run the same command to go on" in capsys.readouterr().out
     resumed = train(None)
-    assert "Resuming at epoch 2, step 3" in capsys.readouterr().out
+    assert "Resuming at epoch 2, step 2" in capsys.readouterr().out
     assert_same_run(resumed, expected)
     assert [folder.name for folder in (tmp_path / "runs").iterdir()] == [resumed.folder.name]
     assert not (resumed.folder / "checkpoints").exists()
     assert signal.getsignal(signal.SIGINT) is before
 
 
-@pytest.mark.parametrize(("epoch", "saved"), [(1, (2, 1)), (2, (3, 0))])
+@pytest.mark.parametrize(("epoch", "saved"), [(1, (2, 0)), (2, (3, 0))])
 def test_a_signal_between_epochs_is_heeded_and_loses_no_step(epoch, saved, tmp_path, monkeypatch):
-    def log(self, number, logs):
-        if number == epoch:
+    numbers = itertools.count()
+
+    def log(self, logs):
+        if next(numbers) == epoch:
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(journal.Journal, "log", log)
-    monkeypatch.setattr(journal, "MAX_TIME_ON_CHECKPOINTS", 1e-9)
+    monkeypatch.setattr(checkpoints.Journal, "log", log)
+    monkeypatch.setattr(checkpoints, "MAX_TIME_ON_CHECKPOINTS", 1e-9)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path)
-    progress = checkpoints.Checkpoint.read(tmp_path / "checkpoints" / "stage1.npz").progress
+    progress = checkpoints.Checkpoint.read(tmp_path / "checkpoints" / "stage1.npz")
     assert (progress.epoch.number, progress.step) == saved
 
 
@@ -104,7 +112,7 @@ def test_sigterm_keeps_dropouts_state_and_earlier_stages(tmp_path, signal_at, st
 
 @pytest.mark.slow
 def test_growing_resumes_with_its_best_model(tmp_path, signal_at, monkeypatch):
-    monkeypatch.setattr("mcn_keras.training.growing.MIN_GAIN", -1)
+    monkeypatch.setattr("mcn_keras.training.trainer.MIN_GAIN", -1)
     base = train(tmp_path / "base", epochs=1).model
 
     def grow(name):
@@ -118,6 +126,87 @@ def test_growing_resumes_with_its_best_model(tmp_path, signal_at, monkeypatch):
     resumed = grow("cut")
     assert resumed.metrics["growth"] == expected.metrics["growth"]
     assert_same_run(resumed, expected)
+
+
+def interrupted(signal_at, step, *arguments, **options):
+    signal_at(step)
+    with pytest.raises(KeyboardInterrupt):
+        train(*arguments, **options)
+
+
+@pytest.mark.slow
+def test_a_resumed_run_keeps_what_was_found_and_its_rows(tmp_path, signal_at, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    expected = train("whole")
+    interrupted(signal_at, 10, None)
+    other = "float32" if expected.settings.precision != "float32" else "mixed_float16"
+    monkeypatch.setattr(plan, "detect_device", lambda: Device("gpu", "another", other, False))
+    monkeypatch.setattr(plan, "PACE_OTHERWISE", plan.Pace(20, rate_scale=0.1, jitter=0.5))
+    monkeypatch.setattr(load, "SPLIT_SEED", 1)
+    resumed = train(None)
+    assert resumed.settings == expected.settings and resumed.folder.name == "mcn6-arrays"
+    np.testing.assert_equal(resumed.dataset.validation.rows, expected.dataset.validation.rows)
+    assert_same_run(resumed, expected)
+
+
+def test_a_setting_that_is_no_longer_given_starts_another_run(
+    tmp_path, signal_at, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    interrupted(signal_at, 3, None, learning_rate=0.01)
+    assert train(None).folder.name == "mcn6-arrays-2"
+    assert "learning_rate was 0.01 and is now 0.2" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.every_backend
+def test_callbacks_and_metrics_go_on_where_they_were(tmp_path, signal_at):
+    def objects():
+        options = {"monitor": "val_loss", "min_delta": 100}
+        stop = keras.callbacks.EarlyStopping(**options, patience=4, restore_best_weights=True)
+        slow = keras.callbacks.ReduceLROnPlateau(**options, patience=2)
+        metrics = [keras.metrics.F1Score("macro", name="f1")]
+        return {"callbacks": [stop, slow], "metrics": metrics, "epochs": 9}
+
+    expected = train(tmp_path / "whole", **objects())
+    assert (len(expected.history["loss"]), expected.metrics["epochs"]) == (5, 1)
+    interrupted(signal_at, 19, tmp_path / "cut", **objects())
+    with pytest.raises(FileExistsError, match="the loss changed"):
+        train(tmp_path / "cut", **objects(), loss="categorical_hinge", distillation=None)
+    assert_same_run(train(tmp_path / "cut", **objects()), expected)
+
+
+@pytest.mark.parametrize("task", ["regression", "multilabel"])
+@pytest.mark.slow
+def test_the_other_tasks_resume(task, tmp_path, signal_at):
+    x = normal(200, 5)
+    data = x, 50 + 9 * x[:, :2] if task == "regression" else x[:, :3] > 0
+    options = {"epochs": 3, "batch_size": 4, "verbose": False}
+    expected = mcn.train(data=data, out=tmp_path / "whole", **options)
+    signal_at(5)
+    with pytest.raises(KeyboardInterrupt):
+        mcn.train(data=data, out=tmp_path / "cut", **options)
+    assert checkpoints.Checkpoint.read(tmp_path / "cut/checkpoints/stage1.npz").step == 16
+    assert_same_run(mcn.train(data=data, out=tmp_path / "cut", **options), expected)
+
+
+@pytest.mark.parametrize("swallow", ["in __del__", "by a library"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_whose_exception_is_swallowed_still_stops(number, swallow):
+    class Finalized:
+        def __del__(self):
+            signal.raise_signal(number)
+
+    went_on = False
+    with pytest.raises((KeyboardInterrupt, SystemExit)), signals.heeded():
+        if swallow == "in __del__":
+            Finalized()
+            for _ in range(3000):
+                time.sleep(0.01)
+            went_on = True
+        with contextlib.suppress(BaseException):
+            signal.raise_signal(number)
+    assert not went_on and signals.number == 0
 
 
 def test_changes_are_refused_by_name_and_leave_the_folder_alone(tmp_path, signal_at):
@@ -156,17 +245,17 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(tmp_path, monkeypatch):
         with pytest.raises(OSError, match=r"No space left.*stage1\.npz"):
             train(tmp_path / "cut")
     (kept,) = (tmp_path / "cut/checkpoints").iterdir()
-    assert checkpoints.Checkpoint.read(kept).progress.epoch.number == 1
+    assert checkpoints.Checkpoint.read(kept).epoch.number == 1
     assert_same_run(train(tmp_path / "cut"), expected)
 
 
 def test_a_run_that_stopped_while_writing_its_results_finishes(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(results, "write_report", lambda *_, **__: sys.exit(1))
+        patch.setattr(trainer, "render_report", lambda *_, **__: sys.exit(1))
         with pytest.raises(SystemExit):
             train(tmp_path)
     seconds = json.loads((tmp_path / "metrics.json").read_text())["train_seconds"]
-    monkeypatch.setattr(journal.Journal, "save", None)
+    monkeypatch.setattr(checkpoints.Journal, "save", None)
     assert train(tmp_path).metrics["train_seconds"] > seconds / 2
     assert (tmp_path / "report.html").exists()
 
@@ -176,11 +265,11 @@ KILLED = """
 import os, signal, sys, time
 import numpy as np
 import mcn_keras as mcn
-from mcn_keras.training import journal, results
+from mcn_keras.training import checkpoints, trainer
 
-journal.SECONDS_BETWEEN_CHECKPOINTS, journal.MAX_TIME_ON_CHECKPOINTS = 0.02, 1
-results.has_tensorflow = lambda: False
-folder, savez, log = sys.argv[1], np.savez, journal.Journal.log
+checkpoints.SECONDS_BETWEEN_CHECKPOINTS, checkpoints.MAX_TIME_ON_CHECKPOINTS = 0.02, 1
+trainer.has_tensorflow = lambda: False
+folder, savez, log = sys.argv[1], np.savez, checkpoints.Journal.log
 
 
 def start(out, mid_write=False, delay=None):

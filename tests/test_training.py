@@ -13,9 +13,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import mcn_keras as mcn
 from mcn_keras.data.batches import Sampler
-from mcn_keras.training import Settings, fitting
-from mcn_keras.training.device import Device
-from mcn_keras.training.recipes import make_optimizer, make_plan
+from mcn_keras.training import Settings
+from mcn_keras.training.devices import Device
+from mcn_keras.training.fit import fit
+from mcn_keras.training.plan import create_optimizer, make_plan
 from mcn_keras.training.settings import read_config
 
 CPU = Device("cpu", "test", "float32", False)
@@ -96,7 +97,7 @@ def test_non_finite_weights_are_never_saved(tmp_path):
     options = {"epochs": 1, "batch_size": 36, "validation_share": 0, "recipe": "paper"}
     with pytest.raises(FloatingPointError, match="non-finite"):
         quick(tmp_path, "resnet18", learning_rate=1e39, **options)
-    assert not [*tmp_path.rglob("*.keras"), *tmp_path.rglob("*.npz")]
+    assert not [*tmp_path.rglob("*.keras"), *tmp_path.rglob("stage*.npz")]
 
 
 @pytest.mark.slow
@@ -134,7 +135,7 @@ def test_fit_learns_at_each_precision(precision):
     settings = Settings(
         epochs=10, precision=precision, jit_compile=keras.backend.backend() == "jax"
     )
-    history = fitting.fit(model, dataset, make_plan(settings, dataset, CPU))
+    history = fit(model, dataset, make_plan(settings, dataset, model, CPU)).history
     assert history["accuracy"][-1] == 1
     assert {layer.compute_dtype for layer in model.layers} == {"float32"}
 
@@ -143,8 +144,12 @@ def test_fit_learns_at_each_precision(precision):
 def test_fit_sees_all_images_and_then_the_hardest():
     dataset = mcn.load_dataset(small_arrays(), validation_share=0)
     model = mcn.create_model("mcn6", width=1 / 16, input_shape=(8, 8, 3), classes=3)
-    plan = make_plan(Settings(epochs=3, batch_size=8, learning_rate=0.0, flip=False), dataset, CPU)
-    history = fitting.fit(model, dataset, replace(plan, label_smoothing=0, hard_share=0.5))
+    plan = make_plan(
+        Settings(epochs=3, batch_size=8, learning_rate=0.0, flip=False), dataset, model
+    )
+    history = fit(
+        model, dataset, replace(plan, label_smoothing=0, hard_share=0.5, precision="float32")
+    ).history
     sampler, confidence, losses = Sampler(36, 8, plan.seed, hard_share=0.5), np.full(36, 0.25), []
     epoch = sampler.first_epoch()
     for _ in range(3):
@@ -164,10 +169,10 @@ def test_distillation_mixes_in_each_images_last_answer_ever_more():
     blank = keras.layers.Flatten()(keras.layers.Rescaling(0)(images))
     model = keras.Model(images, keras.layers.Activation("softmax")(dense(blank)))
     options = {"epochs": 3, "batch_size": 12, "label_smoothing": 0.1, "distillation": 0.9}
-    plan = make_plan(Settings(recipe="paper", weight_decay=0.0, **options), dataset, CPU)
+    plan = make_plan(Settings(recipe="paper", weight_decay=0.0, **options), dataset, model, CPU)
     plan = replace(plan, optimizer="sgd_by_tenths", learning_rate=1.0)
     bias, velocity, last = dense.get_weights()[1].astype(float), 0, np.zeros((36, 3))
-    fitting.fit(model, dataset, plan)
+    fit(model, dataset, plan)
     sampler = plan.sampler(36)
     epoch = sampler.first_epoch()
     for step in range(9):
@@ -185,23 +190,24 @@ def test_distillation_mixes_in_each_images_last_answer_ever_more():
 def test_only_large_data_is_trained_on_its_hardest_images():
     small = mcn.load_dataset(small_arrays())
     large = replace(small, train=small.train.subset(np.arange(48_000) % len(small.train)))
-    plan = make_plan(Settings("mcn_small"), large, CPU)
+    model = mcn.create_model(width=0.1)
+    plan = make_plan(Settings(), large, model)
     assert (plan.epochs, plan.hard_share, plan.sampler(48_000).steps_before(8)) == (8, 0.4, 712)
-    assert make_plan(Settings("mcn_small", hard_share=1), large, CPU).epochs == 4
-    assert make_plan(Settings("mcn_small"), small, CPU).hard_share == 1
-    assert make_plan(Settings("mcn_small", weights="run"), large, CPU).hard_share == 1
+    assert make_plan(Settings(hard_share=1), large, model).epochs == 4
+    assert make_plan(Settings(), small, model).hard_share == 1
+    assert make_plan(Settings(), large, mcn.create_model(weights="cifar10")).hard_share == 1
 
 
 def test_the_paper_recipe_has_the_authors_settings():
     dataset = mcn.load_dataset("digits", image_shape=(32, 32, 1))
-    plan = make_plan(Settings(recipe="paper"), dataset, CPU, "resnext29")
+    plan = make_plan(Settings(recipe="paper"), dataset, mcn.create_model("resnext29", width=0.02))
     assert (plan.epochs, plan.batch_size, plan.shift, plan.label_smoothing) == (300, 100, 4, 0)
-    optimizer = make_optimizer(plan, steps=3000)
+    optimizer = create_optimizer(plan, steps=3000)
     assert (optimizer.l2, optimizer.momentum) == (3.5e-3, 0.9)
     for step, drops in ((199, 0), (200, 1), (479, 1), (480, 2), (2799, 9), (2999, 10)):
         optimizer.iterations.assign(step)
         assert float(optimizer.learning_rate) == pytest.approx(0.01 * 0.7**drops)
-    plan = make_plan(Settings(recipe="paper"), dataset, CPU, "depth_study")
+    plan = make_plan(Settings(recipe="paper"), dataset, mcn.create_model("mcn6", width=0.05))
     assert (plan.epochs, plan.learning_rate) == (250, 1e-4)
 
 
@@ -223,12 +229,12 @@ def test_a_config_as_people_type_it(tmp_path, text):
     ("text", "cause"),
     [
         ("epoch = 3", "Did you mean 'epochs'"),
-        ("epochs = 2.5", "whole number"),
-        ("epochs = true", "whole number"),
-        ("epochs = 0", "between 1 and"),
-        ("learning_rate = nan", "at least 0"),
-        ('learning_rate = "0,1"', "must be a number"),
-        ('recipe = "quick"', "fast, paper"),
+        ("epochs = 2.5", "epochs should be a valid integer"),
+        ("epochs = true", "epochs should be a number"),
+        ("epochs = 0", "equal to 1. Received: 0"),
+        ("learning_rate = nan", "finite"),
+        ('learning_rate = "0,1"', "should be a valid number"),
+        ('recipe = "quick"', "'fast' or 'paper'"),
         ("model = mcn8", "line 1"),
     ],
 )

@@ -14,12 +14,14 @@ from keras import layers
 import mcn_keras as mcn
 from mcn_keras.data.images import read_image
 from mcn_keras.graph.frozen import freeze_backbone
+from mcn_keras.logger import Logger
 from mcn_keras.models import imagenet, input_scale
-from mcn_keras.training import Settings, features, fitting, own_model
-from mcn_keras.training.comparing import Comparison, HeadResult
-from mcn_keras.training.device import Device
-from mcn_keras.training.progress import Narrator
-from mcn_keras.training.recipes import make_plan
+from mcn_keras.models.endings import with_ending
+from mcn_keras.training import Settings, features
+from mcn_keras.training.comparison import Comparison, HeadResult
+from mcn_keras.training.devices import Device
+from mcn_keras.training.fit import fit
+from mcn_keras.training.plan import make_plan
 
 
 @pytest.fixture(scope="module")
@@ -118,13 +120,13 @@ def test_cached_features_train_the_head_as_images_do(monkeypatch, bytes_in_memor
     monkeypatch.setattr(features, "MAX_BYTES_IN_MEMORY", bytes_in_memory)
     dataset, histories = mcn.load_dataset(small_arrays()), []
     device = Device("cpu", "test", "float32", keras.backend.backend() == "jax")
-    plan = make_plan(Settings(epochs=3, freeze_backbone=True, flip=True), dataset, device)
-    cache = features.FeatureCache(dataset, Narrator(False))
+    cache = features.FeatureCache(dataset, Logger(False))
     for used in (None, cache):
         keras.utils.set_random_seed(0)
         model = mcn.create_model("mcn6", width=1 / 16, input_shape=(8, 8, 3), classes=3)
         freeze_backbone(model)
-        histories.append(fitting.fit(model, dataset, replace(plan, optimizer="sgd"), cache=used))
+        plan = make_plan(Settings(epochs=3, flip=True), dataset, model, device)
+        histories.append(fit(model, dataset, replace(plan, optimizer="sgd"), cache=used).history)
     assert cache.seconds > 0
     for key in ("loss", "val_loss"):
         assert histories[1][key] == pytest.approx(histories[0][key], 1e-3)
@@ -223,7 +225,7 @@ def test_a_model_with_augmentation_layers_grows_in_bfloat16(own_file, tmp_path):
 def test_a_sigmoid_becomes_two_named_classes():
     model = keras.Sequential([keras.Input((2, 2, 1)), layers.Flatten(), layers.Dense(1, "sigmoid")])
     x = pixels(3, 2, 2, 1) / 255
-    both = own_model.with_named_classes(model, ("cat", "dog"))(x)
+    both = with_ending(model, "classification", ("cat", "dog"))(x)
     assert_close(both, np.hstack([1 - array(model(x)), array(model(x))]))
 
 
@@ -263,3 +265,16 @@ def test_the_compared_heads_have_equal_size_and_beat_chance(own_file):
 def test_the_verdict_says_when_mcn_loses(ours, words):
     results = {"mcn": HeadResult("MCN", 1, ours), "conv": HeadResult("conv", 1, [0.80, 0.81])}
     assert re.search(words, Comparison(results, 1000, 0).verdict())
+
+
+def test_a_backbone_that_reuses_a_layer_can_be_cached(tmp_path, capsys):
+    relu, images = layers.ReLU(), keras.Input((8, 8, 3))
+    x = layers.Rescaling(1 / 255)(images)
+    for filters in (4, 6, 8):
+        x = relu(layers.Conv2D(filters, 3, 2, "same")(x))
+    model = keras.Model(images, layers.Dense(7)(layers.GlobalAveragePooling2D()(x)))
+    run = mcn.train(
+        model, small_arrays(), tmp_path, epochs=12, freeze_backbone=True, saved_model=False
+    )
+    assert "Running the frozen backbone once" in capsys.readouterr().out
+    assert run.metrics["train_accuracy"] > 0.9

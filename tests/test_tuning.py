@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import keras
 import keras_tuner
@@ -29,11 +30,15 @@ def scripted(monkeypatch):
     """Stands in for training: accuracy peaks at a rate of 0.3. Collects the plans that it gets."""
     plans = []
 
-    def fit(model, dataset, plan, **_):
+    def fit(model, dataset, plan, *_, **__):
         plans.append(plan)
         if len(plans) == getattr(fit, "interrupt_at", None):
             raise KeyboardInterrupt
-        return {"val_accuracy": [1 - abs(plan.learning_rate - 0.3)], "val_loss": [1 / plan.epochs]}
+        scores = {
+            "val_accuracy": [1 - abs(plan.learning_rate - 0.3)],
+            "val_loss": [1 / plan.epochs],
+        }
+        return SimpleNamespace(history=scores, kept=1)
 
     fit.plans = plans
     monkeypatch.setattr(search, "fit", fit)

@@ -1,4 +1,4 @@
-"""Digits, TFDS, `.npz` files and image folders, as one uint8 dataset type."""
+"""Every form of data as one `Dataset` type; its splits, batches and augmentation."""
 
 from mcn_keras.data.dataset import Dataset, Split
 from mcn_keras.data.load import load_dataset

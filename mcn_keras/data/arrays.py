@@ -5,19 +5,21 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from mcn_keras.data.dataset import ImageShape, Source, Split
+from mcn_keras.data.dataset import InputShape, Source, Split
 from mcn_keras.data.images import Conformed
+from mcn_keras.data.labels import check_finite, read_labels
 
 MAX_NPZ_BYTES = 16 * 2**30
+MIN_OBLONG_SIDE = 16
 SUFFIX_OF_SPLIT = {"train": "train", "validation": "val", "test": "test"}
 KEYS = {f"{axis}_{suffix}" for axis in "xy" for suffix in SUFFIX_OF_SPLIT.values()}
 
 
-def digits_source() -> Source:
+def digits_source(task: str | None = None) -> Source:
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
 
@@ -30,10 +32,10 @@ def digits_source() -> Source:
         stratify=digits.target,
     )
     arrays = dict(zip(("x_train", "x_test", "y_train", "y_test"), parts, strict=True))
-    return replace(array_source(arrays, "digits"), named=True)
+    return replace(array_source(arrays, "digits", task), named=True)
 
 
-def npz_source(path: Path) -> Source:
+def npz_source(path: Path, task: str | None = None, series: bool | None = None) -> Source:
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
@@ -46,12 +48,12 @@ def npz_source(path: Path) -> Source:
             arrays = {key: _read_member(stored, key) for key in stored}
     except (zipfile.BadZipFile, zlib.error, EOFError, MemoryError, ValueError) as error:
         raise ValueError(f"{path} cannot be read as an .npz file: {error}") from error
-    return array_source(arrays, path.stem)
+    return array_source(arrays, path.stem, task, series)
 
 
-def _read_member(stored: Any, key: str) -> np.ndarray | None:
+def _read_member(stored: Mapping[str, np.ndarray], key: str) -> ArrayLike:
     if _canonical(key) not in KEYS | {"class_names"}:
-        return None
+        return ()
     try:
         return stored[key]
     except ValueError as error:
@@ -67,7 +69,12 @@ def _canonical(key: str) -> str:
     return key.lower().replace("_validation", "_val").replace("_valid", "_val")
 
 
-def array_source(given: Mapping[str, Any], name: str = "arrays") -> Source:
+def array_source(
+    given: Mapping[str, ArrayLike],
+    name: str = "arrays",
+    task: str | None = None,
+    series: bool | None = None,
+) -> Source:
     arrays = {_canonical(key): value for key, value in given.items()}
     splits = {
         split: suffix
@@ -79,33 +86,84 @@ def array_source(given: Mapping[str, Any], name: str = "arrays") -> Source:
         raise ValueError(f"{name} lacks {' and '.join(missing)}. It holds: {', '.join(given)}.")
 
     notes: list[str] = []
-    images = as_images({f"x_{s}": arrays[f"x_{s}"] for s in splits.values()}, notes)
-    labels = {f"y_{s}": _as_labels(arrays[f"y_{s}"], f"y_{s}") for s in splits.values()}
-    for (x_key, x), (y_key, y) in zip(images.items(), labels.items(), strict=True):
+    raw_x, raw_y = (
+        {f"{a}_{s}": _as_array(arrays, f"{a}_{s}") for s in splits.values()} for a in "xy"
+    )
+    for (x_key, x), (y_key, y) in zip(raw_x.items(), raw_y.items(), strict=True):
+        if not (x.size and x.ndim and y.ndim):
+            raise ValueError(f"{x_key} is empty: it has shape {x.shape}, and {y_key} {y.shape}.")
         if len(x) != len(y):
-            raise ValueError(f"{x_key} has {len(x)} images but {y_key} has {len(y)} labels.")
-    (first_key, first), *others = images.items()
-    for key, x in others:
-        if x.shape[1:3] != first.shape[1:3]:
             raise ValueError(
-                f"{key} has images of size {x.shape[1:3]}, but {first_key} of {first.shape[1:3]}."
+                f"{x_key} has {len(x)} rows but {y_key} has {len(y)}, so row "
+                f"{min(len(x), len(y))} has no partner."
             )
-    named = "class_names" in arrays or any(y.dtype.kind == "U" for y in labels.values())
-    class_names, labels = _number_classes(labels, arrays.get("class_names"))
+    first_key = next(iter(raw_x))
+    of_images = _are_images(raw_x[first_key], series, notes)
+    inputs = (
+        as_images(raw_x, notes) if of_images else {k: as_features(x, k) for k, x in raw_x.items()}
+    )
+    first = inputs[first_key]
+    sizes = {key: x.shape[1 : 3 if of_images else None] for key, x in inputs.items()}
+    for key, size in sizes.items():
+        if size != sizes[first_key]:
+            raise ValueError(
+                f"{key} has inputs of size {size}, but {first_key} of {sizes[first_key]}."
+            )
+    labels = read_labels(raw_y, arrays.get("class_names"), task, of_images)
 
-    def read(split: str, shape: ImageShape) -> Split:
-        suffix = splits[split]
-        return Split.whole(Conformed(images[f"x_{suffix}"], shape), labels[f"y_{suffix}"])
+    def read(split: str, shape: InputShape) -> Split:
+        x, y = inputs[f"x_{splits[split]}"], labels.arrays[f"y_{splits[split]}"]
+        return Split.whole(Conformed(x, shape), y)
 
-    height, width, channels = first.shape[1:]
-    shape = (height, width, min(channels, 3))
+    shape = (*first.shape[1:3], min(first.shape[3], 3)) if of_images else first.shape[1:]
     # Grayscale sets are mostly handwriting and scans, where left and right matter.
-    return Source(name, class_names, shape, list(splits), read, named, channels > 1, notes)
+    mirror = of_images and shape[-1] > 1 and labels.task != "regression"
+    facts = (labels.named, mirror, notes, False, labels.task, labels.one_hot)
+    return Source(name, labels.names, shape, list(splits), read, *facts)
 
 
-def as_images(arrays: Mapping[str, Any], notes: list[str]) -> dict[str, np.ndarray]:
+def _as_array(arrays: Mapping[str, ArrayLike], key: str) -> np.ndarray:
+    value = arrays[key]
+    if isinstance(value, list | tuple):
+        for row, item in enumerate(value):
+            if np.shape(item) != np.shape(value[0]):
+                raise ValueError(
+                    f"Row {row} of {key} has shape {np.shape(item)}, but row 0 has "
+                    f"{np.shape(value[0])}. Pad or resize them to one shape."
+                )
+    return np.asarray(value)
+
+
+def _are_images(x: np.ndarray, series: bool | None, notes: list[str]) -> bool:
+    """Three axes may be grayscale images, or series with several channels."""
+    if series and x.ndim != 3:
+        raise ValueError(f"Series must have shape (rows, steps, channels), not {x.shape}.")
+    if x.ndim != 3 or series is not None:
+        return x.ndim > 2 and not series
+    short, long = sorted(x.shape[1:])
+    if short == long or (x.dtype == np.uint8 and short > 3):
+        return True
+    as_pixels = (
+        short >= MIN_OBLONG_SIDE and x.dtype.kind in "buif" and 0 <= x.min() <= x.max() <= 255
+    )
+    kinds = ("series", "--no-series") if not as_pixels else ("grayscale images", "--series")
+    notes.append("Inputs of shape {} were taken for {} (see {}).".format(x.shape[1:], *kinds))
+    return bool(as_pixels)
+
+
+def as_features(x: np.ndarray, key: str) -> np.ndarray:
+    """Vectors or series, as float32."""
+    try:
+        x = x.astype(float) if x.dtype.kind not in "buif" else x
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{key} must hold numbers, and as many in each row: {error}") from None
+    check_finite(x, key)
+    return np.asarray(x[:, None] if x.ndim == 1 else x, "float32")
+
+
+def as_images(arrays: Mapping[str, np.ndarray], notes: list[str]) -> dict[str, np.ndarray]:
     """Arrays of images in any usual layout and scale, as channels-last uint8."""
-    shaped = {key: _channels_last(np.asarray(value), key) for key, value in arrays.items()}
+    shaped = {key: _channels_last(value, key) for key, value in arrays.items()}
     unit = [key for key, images in shaped.items() if _has_unit_scale(images, key)]
     if unit and len(unit) < len(shaped):
         raise ValueError(f"Only {' and '.join(unit)} lies in 0-1; put all images on one scale.")
@@ -117,8 +175,6 @@ def as_images(arrays: Mapping[str, Any], notes: list[str]) -> dict[str, np.ndarr
 def _channels_last(images: np.ndarray, key: str) -> np.ndarray:
     if images.dtype.kind not in "buif":
         raise ValueError(f"{key} must hold numbers, but has dtype {images.dtype}.")
-    if images.size == 0:
-        raise ValueError(f"{key} is empty: it has shape {images.shape}.")
     if images.ndim == 3:
         return images[..., None]
     if images.ndim == 4 and images.shape[-1] in (1, 3, 4):
@@ -137,7 +193,7 @@ def _has_unit_scale(images: np.ndarray, key: str) -> bool:
     low, high = float(images.min()), float(images.max())
     if not np.isfinite([low, high]).all():
         first = next(i for i, image in enumerate(images) if not np.isfinite(image).all())
-        raise ValueError(f"{key} has NaN or infinite pixels, first in image {first}.")
+        raise ValueError(f"{key} has NaN or infinite pixels, first in row {first}.")
     # Resizing in floating point overshoots a little.
     unit = images.dtype.kind in "bf" and high <= 1.001
     if low < (-0.001 if unit else -0.499) or high >= 255.5:
@@ -155,69 +211,3 @@ def _to_bytes(images: np.ndarray, scale: int) -> np.ndarray:
     for start in range(0, len(images), 256):
         result[start : start + 256] = np.rint(images[start : start + 256] * np.float32(scale))
     return result
-
-
-def _as_labels(value: Any, key: str) -> np.ndarray:
-    labels = np.asarray(value)
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    elif labels.ndim == 2 and labels.dtype.kind in "buif":
-        one_hot = ((labels == 1).sum(axis=1) == 1) & ((labels != 0).sum(axis=1) == 1)
-        if not one_hot.all():
-            raise ValueError(
-                f"{key} has shape {labels.shape}, but its row {one_hot.argmin()} is not one-hot."
-            )
-        labels = labels.argmax(axis=1)
-    if labels.ndim != 1:
-        raise ValueError(f"{key} must hold one label an image, but has shape {labels.shape}.")
-    if labels.dtype.kind not in "buif":
-        return _as_text(labels)
-    valid = np.isfinite(labels) & (labels >= 0) & (labels < 2**31) & (labels == np.floor(labels))
-    if not valid.all():
-        first = valid.argmin()
-        raise ValueError(
-            f"{key}[{first}] is {labels[first]}, out of range: labels are whole numbers from 0."
-        )
-    return labels.astype("int64")
-
-
-def _as_text(values: np.ndarray) -> np.ndarray:
-    return np.char.decode(values, "utf-8") if values.dtype.kind == "S" else values.astype(str)
-
-
-def _number_classes(
-    labels: dict[str, np.ndarray], given_names: Any
-) -> tuple[tuple[str, ...], dict[str, np.ndarray]]:
-    """The class names, and the labels as positions among them."""
-    is_text = {values.dtype.kind == "U" for values in labels.values()}
-    if len(is_text) > 1:
-        raise ValueError(f"{' and '.join(labels)} must all be numbers or all be names.")
-    first_key, first = next(iter(labels.items()))
-    if given_names is not None:
-        names, origin = _as_text(np.ravel(given_names)).tolist(), "class_names"
-        if len(set(names)) < len(names):
-            raise ValueError(f"class_names repeats {max(names, key=names.count)!r}.")
-    elif is_text == {True}:
-        names, origin = np.unique(first).tolist(), first_key
-    else:
-        count, used = int(first.max()) + 1, len(np.unique(first))
-        if first_key == "y_train" and count > 2 * used:
-            raise ValueError(
-                f"y_train has {used} different labels, yet they reach {count - 1}, which is out of "
-                "range. Number the classes from 0, or add class_names."
-            )
-        names, origin = [str(number) for number in range(min(count, 2**20))], first_key
-    position = {name: index for index, name in enumerate(names)}
-    numbered = {}
-    for key, values in labels.items():
-        numbers = (
-            np.array([position.get(v, len(names)) for v in values]) if True in is_text else values
-        )
-        if numbers.max() >= len(names):
-            row = int((numbers >= len(names)).argmax())
-            raise ValueError(
-                f"{key}[{row}] is {values[row].item()!r}, out of range for the {len(names)} "
-                f"classes of {origin} (0 to {len(names) - 1})."
-            )
-        numbered[key] = numbers
-    return tuple(names), numbered

@@ -40,9 +40,9 @@ class Draw(NamedTuple):
 class Sampler:
     """Chooses each step's images. It holds no state, so any step can be drawn again.
 
-    After the first epoch, only the `hard_share` of the images that the model was least sure of
-    are shown. With `flip`, an image is mirrored every other time, which shows both views sooner
-    than coin tosses would.
+    The first epoch shows the `first_share` of the images, and later ones the `hard_share` that the
+    model was least sure of. With `flip`, an image is mirrored every other time, which shows both
+    views sooner than coin tosses would.
     """
 
     count: int
@@ -51,9 +51,12 @@ class Sampler:
     shift: int = 0
     flip: bool = False
     hard_share: float = 1.0
+    first_share: float = 1.0
 
     def steps_in(self, epoch: int) -> int:
-        return max(int(self.count * (self.hard_share if epoch else 1)) // self.batch_size, 1)
+        return max(
+            int(self.count * (self.hard_share if epoch else self.first_share)) // self.batch_size, 1
+        )
 
     def steps_before(self, epoch: int) -> int:
         return self.steps_in(0) + (epoch - 1) * self.steps_in(1) if epoch else 0
@@ -103,7 +106,7 @@ def drawn_images(
 ) -> np.ndarray:
     """Each is moved by up to `shift`, perhaps mirrored, changed in contrast and brightness by up
     to `jitter`, and greyed in a square of side `cutout`."""
-    images = augment(split.images(draw.positions), draw.offsets, draw.mirrored, shift, padding)
+    images = augment(split.inputs(draw.positions), draw.offsets, draw.mirrored, shift, padding)
     if jitter:
         contrast, brightness = (jitter * draw.lights.T).astype("float32")[..., None, None, None]
         changed = images * (1 + contrast)
@@ -137,9 +140,9 @@ def ordered_batches(split: Split, batch_size: int) -> Iterator[Batch]:
     """Every image once, in order."""
     for start in range(0, len(split), batch_size):
         positions = slice(start, start + batch_size)
-        yield split.images(positions), split.labels[positions]
+        yield split.inputs(positions), split.labels[positions]
 
 
-def filled_up(images: np.ndarray, batch_size: int) -> np.ndarray:
-    """A last, short batch with blank images added, which saves compiling for a second shape."""
-    return np.pad(images, ((0, batch_size - len(images)), (0, 0), (0, 0), (0, 0)))
+def filled_up(inputs: np.ndarray, batch_size: int) -> np.ndarray:
+    """A last, short batch filled up with its last row, which saves compiling for a second shape."""
+    return np.pad(inputs, [(0, batch_size - len(inputs))] + [(0, 0)] * (inputs.ndim - 1), "edge")

@@ -16,7 +16,7 @@ import numpy as np
 import platformdirs
 from filelock import FileLock
 
-from mcn_keras.data.dataset import ImageShape
+from mcn_keras.data.dataset import InputShape, Rows
 from mcn_keras.data.images import DECODE_THREADS, ImageFile, pixel_limit, read_image
 from mcn_keras.data.parallel import map_ahead
 
@@ -27,11 +27,11 @@ DECODER_VERSION = 1
 class CachedPixels:
     """Keeps its file open, so that it outlives another process's update of the cache."""
 
-    def __init__(self, path: Path, shape: ImageShape) -> None:
+    def __init__(self, path: Path, shape: InputShape) -> None:
         self.shape, self.descriptor = shape, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
 
-    def __getitem__(self, rows: Any) -> np.ndarray:
+    def __getitem__(self, rows: Rows) -> np.ndarray:
         # A mapping kept open would count every page it has touched as this process's memory.
         mapping = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
         return np.frombuffer(mapping, "uint8").reshape(-1, *self.shape)[rows]
@@ -42,7 +42,7 @@ def cache_root() -> Path:
 
 
 def cached_images(
-    origin: str, shape: ImageShape, keys: Sequence[str], files: Callable[[], Iterable[ImageFile]]
+    origin: str, shape: InputShape, keys: Sequence[str], files: Callable[[], Iterable[ImageFile]]
 ) -> CachedPixels:
     """The images of `files()` at `shape`. Only those with a new key are decoded.
 
@@ -64,7 +64,7 @@ def cached_images(
         return CachedPixels(current, shape)
 
 
-def _rows_by_key(paths: list[Path], shape: ImageShape) -> dict[str, tuple[CachedPixels, int]]:
+def _rows_by_key(paths: list[Path], shape: InputShape) -> dict[str, tuple[CachedPixels, int]]:
     known: dict[str, tuple[CachedPixels, int]] = {}
     for path in paths:
         pixels, keys = CachedPixels(path, shape), json.loads(path.with_suffix(".json").read_text())
@@ -74,7 +74,7 @@ def _rows_by_key(paths: list[Path], shape: ImageShape) -> dict[str, tuple[Cached
 
 def _write(
     target: Path,
-    shape: ImageShape,
+    shape: InputShape,
     keys: Sequence[str],
     files: Iterable[ImageFile],
     known: dict[str, tuple[CachedPixels, int]],

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mcn_keras.data.cache import cached_images
-from mcn_keras.data.dataset import ImageShape, Source, Split
+from mcn_keras.data.dataset import InputShape, Source, Split
 from mcn_keras.data.images import SUFFIXES, survey
 
 SPLIT_OF_FOLDER = {
@@ -48,7 +48,7 @@ def folder_source(root: Path) -> Source:
             )
     label_of = {name: label for label, name in enumerate(class_names)}
 
-    def read(split: str, shape: ImageShape) -> Split:
+    def read(split: str, shape: InputShape) -> Split:
         files = [file for files in splits[split].values() for file in files]
         labels = [label_of[name] for name, files in splits[split].items() for _ in files]
         keys = [_fingerprint(file, root) for file in files]

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from mcn_keras.data.dataset import ImageShape
+from mcn_keras.data.dataset import InputShape, Store
 
 type ImageFile = Path | IO[bytes]
 
@@ -37,7 +37,7 @@ def pixel_limit() -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS = previous
 
 
-def read_image(file: ImageFile, shape: ImageShape) -> np.ndarray:
+def read_image(file: ImageFile, shape: InputShape) -> np.ndarray:
     """A file's first frame as a person sees it, upright and on white, stretched to `shape`."""
     try:
         with Image.open(file, formats=FORMATS) as image:
@@ -53,7 +53,7 @@ def read_image(file: ImageFile, shape: ImageShape) -> np.ndarray:
         raise ValueError(str(error)) from error
 
 
-def conform(image: Image.Image, shape: ImageShape) -> np.ndarray:
+def conform(image: Image.Image, shape: InputShape) -> np.ndarray:
     height, width, channels = shape
     if image.mode.startswith("I"):
         values = np.asarray(image)
@@ -75,10 +75,10 @@ def conform(image: Image.Image, shape: ImageShape) -> np.ndarray:
 class Conformed:
     """An array of images, converted batch by batch so that enlarging it takes no memory."""
 
-    images: np.ndarray
-    shape: ImageShape
+    images: Store
+    shape: InputShape
 
-    def __getitem__(self, rows: Any) -> np.ndarray:
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         batch = self.images[rows]
         if batch.shape[1:] == self.shape:
             return batch
@@ -87,7 +87,7 @@ class Conformed:
         return np.array(converted, "uint8").reshape(-1, *self.shape)
 
 
-def survey(files: Iterable[ImageFile]) -> tuple[ImageShape, bool]:
+def survey(files: Iterable[ImageFile]) -> tuple[InputShape, bool]:
     """From a sample's headers: the shape to train at, and whether any image has colour."""
     sizes, colour = [], False
     with pixel_limit():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mcn_keras.data.cache import cached_images
-from mcn_keras.data.dataset import ImageShape, Source, Split
+from mcn_keras.data.dataset import InputShape, Source, Split
 from mcn_keras.data.images import survey
 from mcn_keras.suggest import did_you_mean
 
@@ -49,7 +49,7 @@ def tfds_source(name: str | Path) -> Source:
     if not splits:
         raise ValueError(f"{name} has no labelled train or test split: {list(builder.info.splits)}")
 
-    def read(split: str, shape: ImageShape) -> Split:
+    def read(split: str, shape: InputShape) -> Split:
         stored = splits[split]
         labels = np.fromiter(column(stored, label_key), "int32")
         written = (Path(builder.data_dir) / "dataset_info.json").stat().st_mtime_ns

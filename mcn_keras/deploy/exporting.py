@@ -13,7 +13,7 @@ import numpy as np
 from mcn_keras.data.load import DataSpec, open_source
 from mcn_keras.deploy import checking, edge, writers
 from mcn_keras.deploy.folding import fold
-from mcn_keras.graph.outputs import class_names_of, image_shape_of, output_kind
+from mcn_keras.graph.outputs import class_names_of, image_shape_of, is_regression, output_kind
 from mcn_keras.models.files import ModelOrPath, load_model, save_model
 from mcn_keras.models.input_scale import taking_raw_pixels
 from mcn_keras.models.views import check_views
@@ -34,7 +34,7 @@ def export(
     int8: DataSpec | None = None,
     verbose: bool = False,
 ) -> Path:
-    """Writes the folded model, checks it against the model, and returns the path of what it wrote.
+    """Writes the folded model for serving, and checks it against the model.
 
     Args:
         model: A model, a `.keras` file or a run folder.
@@ -46,6 +46,16 @@ def export(
         input_scale: The pixels that your own model takes, if not 0-255. The export takes 0-255.
         int8: Data, as for `train`, on whose images a LiteRT model is calibrated to 8 bits.
         verbose: Whether to print the path, and what the check found.
+
+    Returns:
+        The version folder, or the file.
+
+    Example:
+
+    ```python
+    mcn.export("runs/photos", "serving/photos")
+    mcn.export("runs/photos", "photos.onnx")
+    ```
     """
     check_views(views)
     path = Path(destination).expanduser()
@@ -126,7 +136,12 @@ def _scratch_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
 def _int8_images(model: keras.Model, data: DataSpec) -> tuple[np.ndarray, np.ndarray]:
     """Images to calibrate on, and others to check with."""
     shape, output = image_shape_of(model), model.outputs[0].shape
-    if shape is None or len(output) != 2 or (output[1] == 1 and output_kind(model) == "values"):
+    if (
+        shape is None
+        or len(output) != 2
+        or is_regression(model)
+        or (output[1] == 1 and output_kind(model) == "values")
+    ):
         raise ValueError(f"int8 is for image classifiers, and {model.name!r} is not one.")
     source = open_source(data)
     split = source.read(source.splits[0], source.filled(shape))

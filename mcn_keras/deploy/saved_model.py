@@ -14,6 +14,7 @@ from mcn_keras.deploy.warmup import write_warmup
 from mcn_keras.graph.outputs import (
     as_probabilities,
     image_shape_of,
+    is_regression,
     labels_of,
     output_kind,
     single_output,
@@ -54,6 +55,7 @@ def write_saved_model(folded: keras.Model, folder: Path, views: int = 1) -> None
             return classes(output)
         # Several plain outputs from an image may be logits, as `predict` takes them to be.
         may_be_logits = image_shape and output.shape.rank == 2 and output.shape[-1] > 1
+        may_be_logits = may_be_logits and not is_regression(folded)
         return {"outputs": output} | (
             classes(as_probabilities(output, kind)) if may_be_logits else {}
         )
@@ -107,12 +109,24 @@ def write_saved_model(folded: keras.Model, folder: Path, views: int = 1) -> None
 def running(folder: Path) -> Iterator[Callable[[np.ndarray], np.ndarray]]:
     """Answers requests in a graph session, as TF Serving does."""
     with closing(tf.compat.v1.Session(graph=tf.Graph())) as runtime:
-        with runtime.graph.as_default():
+        # The loader that TF Serving mirrors is deprecated in Python, and would log that.
+        with runtime.graph.as_default(), _errors_only():
             loaded = tf.compat.v1.saved_model.load(runtime, ["serve"], str(folder))
         signature = loaded.signature_def["serving_default"]
         (source,), outputs = signature.inputs.values(), signature.outputs
         output = outputs["outputs" if "outputs" in outputs else "probabilities"]
         yield lambda inputs: runtime.run(output.name, {source.name: inputs})
+
+
+@contextmanager
+def _errors_only() -> Iterator[None]:
+    logger = tf.get_logger()
+    level = logger.level
+    logger.setLevel("ERROR")
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _example(shape: tuple[int | None, ...], dtype: str) -> tf.Tensor:

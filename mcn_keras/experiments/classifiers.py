@@ -14,14 +14,15 @@ from mcn_keras.data import Dataset, Split, load_dataset
 from mcn_keras.experiments.grid import Cell, check_settings
 from mcn_keras.experiments.records import Figures
 from mcn_keras.graph.counting import count_multiply_adds
-from mcn_keras.graph.precision import computing_in, float32_policy
+from mcn_keras.graph.precision import float32_policy
 from mcn_keras.inference import score
 from mcn_keras.models.files import load_model
 from mcn_keras.models.registry import create_model, find_entry
 from mcn_keras.training import Settings, run_folder, train, train_deeper
-from mcn_keras.training.device import describe_hardware, detect_device
-from mcn_keras.training.fitting import make_stepper, start_of
-from mcn_keras.training.recipes import make_plan
+from mcn_keras.training.devices import describe_hardware, detect_device
+from mcn_keras.training.fit import fit
+from mcn_keras.training.plan import make_plan
+from mcn_keras.training.settings import Overrides, stored_config
 
 CLASSES = {"cifar10": 10, "cifar100": 100}
 SHAPE, TRAINING_IMAGES, TEST_IMAGES = (32, 32, 3), 50_000, 10_000
@@ -45,12 +46,10 @@ class Training(Cell):
     def run(self, root: Path, data: str, verbose: bool) -> Figures:
         folder, wanted = self.folder(root), self.settings()
         if not run_folder.is_finished(folder):
-            # A cell goes on as it began, even on a device that prefers another precision.
-            precision = (run_folder.stored_config(folder) or {}).get("precision")
-            options = {"precision": precision, "strategy": "single", "saved_model": False}
+            options = {"strategy": "single", "saved_model": False}
             base = self.base.folder(root) if self.base else None
             self._train(base, data=data, out=folder, verbose=verbose, **wanted, **options)
-        stored = run_folder.stored_config(folder) or {}
+        stored = stored_config(folder) or {}
         check_settings(folder, stored, wanted)
         metrics = json.loads((folder / run_folder.METRICS).read_text(encoding="utf-8"))
         figures = {
@@ -138,18 +137,11 @@ def _time_steps(settings: Settings) -> tuple[float, float]:
     steps = 4 if device.kind == "cpu" else 30
     random, count = np.random.default_rng(0), size * (steps + 1)
     noise = Split.whole(random.integers(0, 256, (count, *SHAPE), "uint8"), np.arange(count) % 10)
-    dataset = Dataset("noise", tuple("0123456789"), SHAPE, noise, noise, noise, True)
-    plan = make_plan(
-        replace(settings, batch_size=size, strategy="single"),
-        dataset,
-        device,
-        find_entry(model.name).family,
+    dataset = Dataset("noise", tuple("0123456789"), SHAPE, noise, noise.sample(0, 0), noise, True)
+    plan = make_plan(replace(settings, batch_size=size, strategy="single"), dataset, model)
+    ends = [time.perf_counter()]
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_: ends.append(time.perf_counter())
     )
-    with computing_in(plan.precision, model):
-        stepper = make_stepper(model, dataset, plan)
-        ends = [time.perf_counter()]
-        clock = keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda *_: ends.append(time.perf_counter())
-        )
-        stepper.advance(start_of(stepper), steps + 1, lambda: False, [clock])
+    fit(model, dataset, plan, Overrides([clock]))
     return ends[1] - ends[0], (ends[-1] - ends[1]) / (steps * size * work)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import filelock
 
-from mcn_keras.training.checkpoints import replacing
+from mcn_keras.files import replacing
 
 RESULTS = "results.csv"
 

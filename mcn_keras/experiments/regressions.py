@@ -4,7 +4,8 @@ import functools
 import json
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,20 +13,22 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from mcn_keras.data.dataset import Dataset, Split
 from mcn_keras.experiments.grid import Cell, check_settings
 from mcn_keras.experiments.records import Figures
+from mcn_keras.files import replacing
 from mcn_keras.graph.counting import count_parameters
 from mcn_keras.graph.precision import float32_policy
 from mcn_keras.models import TreeNetwork, match_parameters
 from mcn_keras.models.files import save_model
 from mcn_keras.theory import Target
 from mcn_keras.training import run_folder
-from mcn_keras.training.checkpoints import replacing
-from mcn_keras.training.device import describe_hardware
+from mcn_keras.training.devices import describe_hardware
+from mcn_keras.training.fit import fit
+from mcn_keras.training.plan import make_plan
+from mcn_keras.training.settings import Overrides, Settings
 
 type Data = tuple[np.ndarray, np.ndarray]
-# Steps this small cost less than the calls that start them.
-STEPS_A_CALL = 20
 MAX_VALIDATION_SAMPLES = 10_000
 
 
@@ -86,13 +89,17 @@ class Regression(Cell):
         space.Float("final_share", 0.003, 0.3, sampling="log")
         space.Int("rounds_between_decays", 1, max(self.search.rounds // 3, 1))
         space.Choice("batch_size", list(self.search.batch_sizes))
-        trainer = _Trainer(
-            lambda: match_parameters(self.build, self.parameters), train, self.search
-        )
+
+        def new_model(seed: int) -> keras.Model:
+            keras.utils.set_random_seed(seed)
+            with float32_policy():
+                return match_parameters(self.build, self.parameters)
 
         def score(name: str, values: dict[str, Any]) -> dict[str, float]:
-            model = trainer.train(1000 * self.seed + int(name), **values)
-            loss = _error(model, validation)
+            model, loss = new_model(seed := 1000 * self.seed + int(name)), math.inf
+            with suppress(FloatingPointError):
+                _train(model, train, self.search, seed, **values)
+                loss = _error(model, validation)
             with replacing(folder / f"trial{name}.npz") as file:
                 np.savez(file, *model.get_weights())
             return {"val_loss": loss if math.isfinite(loss) else 1e30, "trial": int(name)}
@@ -105,55 +112,48 @@ class Regression(Cell):
         trials = oracles.run_search(make, folder / "keras_tuner", score)
         best = min((figures for _, figures in trials), key=lambda figures: figures["val_loss"])
         files = {int(path.stem.removeprefix("trial")): path for path in folder.glob("trial*.npz")}
+        model = new_model(self.seed)
         with np.load(files[int(best["trial"])], allow_pickle=False) as stored:
-            trainer.model.set_weights(list(stored.values()))
-        save_model(keras.Model(trainer.model.input, trainer.model.output), folder / "best.keras")
-        return trainer.model
+            model.set_weights(list(stored.values()))
+        save_model(model, folder / "best.keras")
+        return model
 
     def estimate_seconds(self) -> float:
         search, (compiling, step) = self.search, _time_steps()
         steps = search.rounds * search.shown * np.mean([1 / size for size in search.batch_sizes])
-        compiles = min(search.trials, len(search.batch_sizes)) + 1
-        return compiles * compiling + search.trials * float(steps) * step
+        return search.trials * (compiling + float(steps) * step)
 
 
-class _Trainer:
-    """One compiled model for all trials, since compiling takes longer than a short trial."""
-
-    def __init__(self, build: Callable[[], keras.Model], data: Data, search: Search) -> None:
-        self.build, self.data, self.search = build, data, search
-        self.model, optimizer = self._new_model(), keras.optimizers.Adam()
-        is_torch = keras.backend.backend() == "torch"
-        calls = 1 if is_torch else STEPS_A_CALL
-        self.model.compile(optimizer, "mse", jit_compile=not is_torch, steps_per_execution=calls)
-        optimizer.build(self.model.trainable_variables)
-
-    def _new_model(self) -> keras.Model:
-        with float32_policy():
-            return self.build()
-
-    def train(
-        self,
-        seed: int,
-        learning_rate: float,
-        final_share: float,
-        rounds_between_decays: int,
-        batch_size: int,
-    ) -> keras.Model:
-        keras.utils.set_random_seed(seed)
-        self.model.set_weights(self._new_model().get_weights())
-        for variable in self.model.optimizer.variables:
-            variable.assign(np.zeros(variable.shape))
-        decays = max((self.search.rounds - 1) // rounds_between_decays, 1)
-
-        def rate(number: int) -> float:
-            return learning_rate * final_share ** (number // rounds_between_decays / decays)
-
-        x, y = self.data
-        rows = np.arange(self.search.shown // batch_size * batch_size) % len(x)
-        schedule = keras.callbacks.LearningRateScheduler(rate)
-        self.model.fit(x[rows], y[rows], batch_size, self.search.rounds, 0, [schedule])
-        return self.model
+def _train(
+    model: keras.Model,
+    data: Data,
+    search: Search,
+    seed: int,
+    learning_rate: float,
+    final_share: float,
+    rounds_between_decays: int,
+    batch_size: int,
+    clock: Sequence[keras.callbacks.Callback] = (),
+) -> None:
+    (x, y), decays = data, max((search.rounds - 1) // rounds_between_decays, 1)
+    rows = np.arange(search.shown) % len(x)
+    shown = Split(x.astype("float32"), y[rows].astype("float32"), rows)
+    nothing = shown.subset(rows[:0])
+    dataset = Dataset(
+        "target", ("y",), x.shape[1:], shown, nothing, nothing, False, task="regression"
+    )
+    schedule = keras.callbacks.LearningRateScheduler(
+        lambda number: learning_rate * final_share ** (number // rounds_between_decays / decays)
+    )
+    settings = Settings(
+        epochs=search.rounds,
+        batch_size=batch_size,
+        seed=seed,
+        jit_compile=keras.backend.backend() != "torch",
+        strategy="single",
+    )
+    given = Overrides([schedule, *clock], loss="mse", optimizer="adam")
+    fit(model, dataset, make_plan(settings, dataset, model), given)
 
 
 def _error(model: keras.Model, data: Data) -> float:
@@ -166,10 +166,12 @@ def _time_steps() -> tuple[float, float]:
     """The seconds to compile, and those of a step."""
     steps, size = 1000, 100
     data = np.zeros((size, 8), "float32"), np.zeros((size, 1), "float32")
-    trainer = _Trainer(lambda: TreeNetwork(8, 16), data, Search(1, 2, steps * size // 2, (size,)))
     times = [time.perf_counter()]
-    for _ in range(2):
-        trainer.train(0, 0.01, 1, 1, size)
-        times.append(time.perf_counter())
+    clock = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: times.append(time.perf_counter())
+    )
+    _train(
+        TreeNetwork(8, 16), data, Search(1, 2, steps * size, (size,)), 0, 0.01, 1, 1, size, [clock]
+    )
     first, second = np.diff(times).tolist()
     return max(first - second, 0), second / steps

@@ -23,10 +23,11 @@ from mcn_keras.experiments.records import (
     summarize,
 )
 from mcn_keras.inference import PathLike
+from mcn_keras.logger import Logger
 from mcn_keras.report.pages import write_experiment
+from mcn_keras.signals import signals
 from mcn_keras.training import run_folder
-from mcn_keras.training.device import describe_hardware, detect_device
-from mcn_keras.training.progress import Narrator
+from mcn_keras.training.devices import describe_hardware, detect_device
 from mcn_keras.training.settings import check_seeds
 
 
@@ -39,6 +40,7 @@ class Reproduction:
     left: list[str]
 
 
+@signals.heeded()
 def reproduce(
     experiment: str,
     scale: str | None = None,
@@ -65,8 +67,17 @@ def reproduce(
         merge: Folders or `results.csv` files from other machines, whose rows are added first.
         train: `False` only merges, estimates and reports.
         verbose: Whether to show progress.
+
+    Returns:
+        A `Reproduction`, with its `folder`, its `records`, and the cells that are `left`.
+
+    Example:
+
+    ```python
+    mcn.reproduce("table1", "smoke", cells="resnet18/alone")
+    ```
     """
-    deadline, say = time.monotonic() + 60 * (minutes or math.inf), Narrator(verbose)
+    deadline, say = time.monotonic() + 60 * (minutes or math.inf), Logger(verbose)
     name, scale = experiment.lower(), scale or ("cpu" if detect_device().kind == "cpu" else "gpu")
     grid = find_experiment(name)
     _check_options(scale, seeds, minutes)
@@ -171,7 +182,7 @@ class _Book:
 
 class _Runner:
     def __init__(
-        self, book: _Book, data: str, cells: list[Cell], deadline: float, say: Narrator
+        self, book: _Book, data: str, cells: list[Cell], deadline: float, say: Logger
     ) -> None:
         self.book, self.data, self.chosen = book, data, cells
         self.deadline, self.say = deadline, say

@@ -12,6 +12,7 @@ from mcn_keras.models.backbones import VGG19, ResNet18, ResNeXt29
 from mcn_keras.models.depth_study import LAYERS_PER_STAGE, MCN, Baseline
 from mcn_keras.models.fast import MCNFast, MCNSmall
 from mcn_keras.models.locality import KINDS, Locality
+from mcn_keras.models.tabular import dense_mcn, series_mcn
 from mcn_keras.suggest import did_you_mean
 
 
@@ -23,8 +24,10 @@ class Entry(NamedTuple):
 
 def _entries() -> dict[str, Entry]:
     entries = {
-        "mcn_small": Entry("fast", MCNSmall, "the default: trains in minutes on a CPU"),
+        "mcn_small": Entry("fast", MCNSmall, "the default for images: trains in minutes on a CPU"),
         "mcn_fast": Entry("fast", MCNFast, "wider than mcn_small, and more accurate"),
+        "dense_mcn": Entry("tabular", dense_mcn, "the default for vectors"),
+        "series_mcn": Entry("tabular", series_mcn, "the default for 1-D series"),
     }
     for name, build, kind in (("mcn", MCN, "MCN blocks"), ("baseline", Baseline, "convolutions")):
         for depth in LAYERS_PER_STAGE:
@@ -49,7 +52,20 @@ REGISTRY = _entries()
 
 
 def list_models(pattern: str = "*") -> list[str]:
-    """The registered names that match a shell-style pattern, such as `"resnet*"`."""
+    """Names the registered models.
+
+    Args:
+        pattern: A shell-style pattern that the names must match.
+
+    Returns:
+        The names, for `create_model` and `train`.
+
+    Example:
+
+    ```python
+    assert "resnet18_mcn" in mcn.list_models("resnet*")
+    ```
+    """
     return fnmatch.filter(REGISTRY, pattern.lower())
 
 
@@ -62,8 +78,20 @@ def find_entry(name: str) -> Entry:
 
 
 def create_model(name: str = "mcn_small", **options: Unpack[ModelOptions]) -> keras.Model:
-    """Builds a registered model, which takes 0-255 pixels.
+    """Builds a registered model. One for images takes 0-255 pixels.
 
-    `help(mcn.models.assemble.ModelOptions)` lists the options.
+    Args:
+        name: A name from `list_models`.
+        **options: Such as `input_shape`, `class_names`, `weights`, `width` and `task`.
+            `help(mcn.models.assemble.ModelOptions)` lists them all.
+
+    Returns:
+        An uncompiled `keras.Model`.
+
+    Example:
+
+    ```python
+    model = mcn.create_model("resnet18_mcn", class_names=["cat", "dog"], input_shape=(64, 64, 3))
+    ```
     """
     return find_entry(name).build(**options)

@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
+from numpy.typing import ArrayLike
 
-from mcn_keras.graph.names import HEAD_PREFIX, LOGITS
-from mcn_keras.graph.outputs import class_names_of, image_shape_of
+from mcn_keras.graph.names import HEAD_PREFIX, INPUT_UNITS, LOGITS, OUTPUT_UNITS, in_head
+from mcn_keras.graph.outputs import check_single_path, class_names_of
 from mcn_keras.models import imagenet
 from mcn_keras.models.files import load_model
 
@@ -23,8 +23,9 @@ class Trained:
 
     name: str
     layers: dict[str, list[np.ndarray]]
-    input_shape: tuple[Any, Any, int] | None
+    input_shape: tuple[int | None, ...] | None
     class_names: tuple[str, ...] | None = None
+    units: dict[str, tuple[ArrayLike, ArrayLike]] = field(default_factory=dict)
 
     @property
     def classes(self) -> int | None:
@@ -57,7 +58,11 @@ def open_weights(weights: Weights, model_name: str) -> Trained:
         return Trained("resnet18", found, (224, 224, 3))
     model = load_model(weights)
     found = {layer.name: layer.get_weights() for layer in model.layers if layer.weights}
-    return Trained(model.name, found, image_shape_of(model), class_names_of(model))
+    units = {
+        x.name: (x.scale, x.offset) for x in model.layers if x.name in (INPUT_UNITS, OUTPUT_UNITS)
+    }
+    check_single_path(model)
+    return Trained(model.name, found, model.inputs[0].shape[1:], class_names_of(model), units)
 
 
 def _shipped_file(model_name: str) -> Path:
@@ -99,4 +104,8 @@ def copy_weights(
         fitting += 1
     for name in backbone + head[:fitting]:
         target.get_layer(name).set_weights(source.layers[name])
+    for layer in target.layers:
+        # Weights mean something only in the units that they were trained in.
+        if layer.name in source.units and not (in_head(layer) and head[fitting:]):
+            layer.scale, layer.offset = source.units[layer.name]
     return head[fitting:]

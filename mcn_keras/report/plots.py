@@ -4,10 +4,15 @@ import base64
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
+
+from mcn_keras.tasks import SCORE_FORMATS
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 COLOURS = {"training": "#2563eb", "validation": "#ea580c"}
 MAX_THUMBNAIL = 192
@@ -25,7 +30,7 @@ class Plot(NamedTuple):
 
 def new_figure(
     columns: int, size: tuple[float, float] = (9, 3.2), rows: int = 1
-) -> tuple[Any, Any]:
+) -> tuple["Figure", np.ndarray]:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -38,37 +43,43 @@ def new_figure(
     return figure, panels
 
 
-def curves(history: Mapping[str, Sequence[float]]) -> str:
-    figure, panels = new_figure(2)
-    for panel, key, title, scale in zip(
-        panels, ("loss", "accuracy"), ("Loss", "Accuracy, %"), (1, 100), strict=True
-    ):
+def _axis(key: str) -> tuple[str, int]:
+    """A figure's title, and the factor that it is shown with."""
+    title = SCORE_FORMATS[key][0] if key in SCORE_FORMATS else key
+    return (f"{title}, %", 100) if key == "accuracy" else (title, 1)
+
+
+def curves(history: Mapping[str, Sequence[float]], metric: str) -> str:
+    keys = [key for key in ("loss", metric) if key in history] or ["loss"]
+    figure, panels = new_figure(len(keys))
+    for panel, key in zip(panels, keys, strict=True):
+        title, scale = _axis(key)
         for label, prefix in (("training", ""), ("validation", "val_")):
             if values := history.get(prefix + key):
                 epochs, marker = range(1, len(values) + 1), "o" if len(values) <= 25 else ""
                 style = {"color": COLOURS[label], "marker": marker, "markersize": 4}
                 panel.plot(epochs, np.multiply(values, scale), label=label, **style)
-        panel.set(xlabel="epoch", title=title)
+        panel.set(xlabel="epoch", title=title[0].upper() + title[1:])
+        if key != "accuracy" and 0 < 30 * min(history.get(key, [0])) < max(history.get(key, [0])):
+            panel.set_yscale("log")
     panels[0].legend(frameon=False)
     return svg_address(figure)
 
 
-def growth(steps: Sequence[Mapping[str, Any]]) -> str:
+def growth(steps: Sequence[Mapping[str, float]], score: str) -> str:
     figure, panels = new_figure(2)
-    titles = ("Validation loss", "Validation accuracy, %")
-    for panel, key, title, scale in zip(
-        panels, ("loss", "accuracy"), titles, (1, 100), strict=True
-    ):
+    for panel, key in zip(panels, ("loss", score), strict=True):
+        title, scale = _axis(key)
         for kept, style in ((True, "o-"), (False, "x")):
             points = [(s["added_blocks"], s[key] * scale) for s in steps if s["kept"] == kept]
             if points:
                 panel.plot(*zip(*points, strict=True), style, label="kept" if kept else "dropped")
-        panel.set(xlabel="blocks added", title=title)
+        panel.set(xlabel="blocks added", title=f"Validation {title}")
     panels[0].legend(frameon=False)
     return svg_address(figure)
 
 
-def line_plots(plots: Sequence[Plot], y_label: str = "") -> Any:
+def line_plots(plots: Sequence[Plot], y_label: str = "") -> "Figure":
     columns = 2 if len(plots) in (2, 4) else min(len(plots), 3)
     rows = -(-len(plots) // columns)
     figure, panels = new_figure(columns, (min(5.5 * columns, 10), 3.3 * rows + 0.3), rows)
@@ -98,23 +109,26 @@ def line_plots(plots: Sequence[Plot], y_label: str = "") -> Any:
 
 
 def save_trials(
-    path: Path, trials: Sequence[Mapping[str, Any]], names: Sequence[str], best: int
+    path: Path, trials: Sequence[Mapping[str, Any]], names: Sequence[str], best: int, metric: str
 ) -> None:
-    """Accuracy in the order of the search, and against each setting. The first trial is untuned."""
+    """The score in the search's order, and against each setting. The first trial is untuned."""
     keys, (untuned, *tuned) = ["trial", *names], trials
     columns = min(len(keys), 4)
     rows = -(-len(keys) // columns)
     figure, panels = new_figure(columns, (3 * columns, 2.8 * rows), rows)
-    accuracies = [100 * trial["val_accuracy"] for trial in tuned]
+    title, scale = _axis(metric)
+    scores = [scale * trial[f"val_{metric}"] for trial in tuned]
     # Hyperband's short trials are drawn smaller.
     sizes = [8 + 24 * trial["epochs"] / untuned["epochs"] for trial in tuned]
     for panel, key in zip(panels, keys, strict=False):
         values = [trial[key] for trial in tuned]
-        panel.axhline(100 * untuned["val_accuracy"], color="grey", linestyle="--", label="untuned")
-        panel.scatter(values, accuracies, sizes, COLOURS["training"], label="trial")
+        panel.axhline(
+            scale * untuned[f"val_{metric}"], color="grey", linestyle="--", label="untuned"
+        )
+        panel.scatter(values, scores, sizes, COLOURS["training"], label="trial")
         if best:
             style = {"color": COLOURS["validation"], "markersize": 13, "label": "best"}
-            panel.plot(values[best - 1], accuracies[best - 1], "*", **style)
+            panel.plot(values[best - 1], scores[best - 1], "*", **style)
         if key in ("learning_rate", "weight_decay", "gamma_scale"):
             panel.set_xscale("log")
             panel.tick_params(which="minor", labelbottom=False)
@@ -126,27 +140,11 @@ def save_trials(
         panel.set(xlabel=key)
     for panel in panels[len(keys) :]:
         panel.remove()
-    figure.supylabel("validation accuracy, %", fontsize="medium")
+    figure.supylabel(f"validation {title}", fontsize="medium")
     figure.legend(
         *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
     )
     figure.savefig(path, dpi=110)
-
-
-def confusion_picture(labels: np.ndarray, predicted: np.ndarray, classes: int) -> str:
-    """The confusion matrix of too many classes for a table. Past 500, neighbours share a cell."""
-    figure, (panel,) = new_figure(1, (6.5, 5.5))
-    edges = np.linspace(-0.5, classes - 0.5, min(classes, 500) + 1)
-    counts = np.histogram2d(labels, predicted, [edges, edges])[0]
-    shares = 100 * counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
-    extent = (edges[0], edges[-1], edges[-1], edges[0])
-    from matplotlib.colors import PowerNorm
-
-    picture = panel.imshow(shares, "Blues", PowerNorm(0.5, 0, 100), extent=extent)
-    figure.colorbar(picture, label="% of the true class")
-    panel.set(xlabel="predicted class", ylabel="true class")
-    panel.grid(False)
-    return svg_address(figure)
 
 
 def thumbnail(pixels: np.ndarray) -> str:
@@ -157,7 +155,7 @@ def thumbnail(pixels: np.ndarray) -> str:
     return _address("image/png", buffer)
 
 
-def svg_address(figure: Any) -> str:
+def svg_address(figure: "Figure") -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", metadata={"Date": None})
     return _address("image/svg+xml", buffer)

@@ -5,8 +5,7 @@ import shutil
 import tempfile
 import threading
 import time
-from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
 import keras
 import numpy as np
@@ -15,55 +14,20 @@ from mcn_keras.data import Dataset, Split
 from mcn_keras.data.batches import Draw, filled_up, ordered_batches
 from mcn_keras.data.cache import cache_root
 from mcn_keras.graph.folding import simplify
-from mcn_keras.graph.names import POOL
+from mcn_keras.graph.frozen import Halves
 from mcn_keras.graph.precision import computing_in
-from mcn_keras.graph.trace import Call, Graph, tensors_in, trace
+from mcn_keras.graph.trace import tensors_in
 from mcn_keras.inference import inference_batch_size
-from mcn_keras.training.progress import Narrator
-from mcn_keras.training.recipes import Plan
+from mcn_keras.logger import Logger
+from mcn_keras.training.plan import Plan
 
 MAX_BYTES_IN_MEMORY = 2**30
-
-
-@dataclass(frozen=True)
-class Halves:
-    """`head(frozen(images))` is the model. Both hold the model's own layers."""
-
-    frozen: keras.Model
-    head: keras.Model
-    tap_names: list[str]
-
-
-def cut_at_frozen(model: keras.Model) -> Halves:
-    graph = trace(model)
-    fixed, learning = set(map(id, tensors_in(graph.input))), []
-    for call in graph.calls:
-        if _is_fixed(call) and fixed.issuperset(map(id, call.inputs)):
-            fixed.update(map(id, tensors_in(call.output)))
-        else:
-            learning.append(call)
-    taps = list({id(x): x for call in learning for x in call.inputs if id(x) in fixed}.values())
-
-    images = graph.new_input()
-    frozen = keras.Model(images, graph.up_to(taps).replay(images, Call.run))
-    inputs = [keras.Input(batch_shape=tap.shape, dtype=tap.dtype) for tap in taps]
-    rest = Graph(taps, learning, graph.output)
-    names = [last.operation.name if (last := graph.producer(tap)) else "" for tap in taps]
-    return Halves(frozen, keras.Model(inputs, rest.replay(inputs, Call.run)), names)
-
-
-def _is_fixed(call: Call) -> bool:
-    layer = call.operation
-    # Stopping before the pooling lets a linear probe share its taps with other heads.
-    if layer.name == POOL:
-        return False
-    return not (getattr(layer, "weights", None) and layer.trainable)
 
 
 class _Rows:
     """A table of features that is written in order: in memory, or in a file that has no name."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: Any, on_disk: bool) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: str, on_disk: bool) -> None:
         self.shape, self.dtype, self.filled = shape, dtype, 0
         self.file: IO[bytes] | None = tempfile.TemporaryFile(dir=cache_root()) if on_disk else None  # noqa: SIM115
         self.reading = threading.Lock()
@@ -77,7 +41,7 @@ class _Rows:
             self.array[self.filled : self.filled + len(rows)] = rows
         self.filled += len(rows)
 
-    def __getitem__(self, rows: Any) -> np.ndarray:
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         if not self.file:
             return self.array[rows]
         result = np.empty((len(rows), *self.shape[1:]), self.dtype)
@@ -91,7 +55,7 @@ class _Rows:
 class FeatureCache:
     """One backbone's taps on one dataset: for each training image, its mirror, and validation."""
 
-    def __init__(self, dataset: Dataset, say: Narrator) -> None:
+    def __init__(self, dataset: Dataset, say: Logger) -> None:
         self.dataset, self.say, self.seconds = dataset, say, 0.0
         self._train: dict[str, _Rows] = {}
         self._validation: dict[str, _Rows] = {}
@@ -105,7 +69,7 @@ class FeatureCache:
             dtype = "float32"  # Its data loader takes no bfloat16 arrays.
         shapes = [tuple(output.shape[1:]) for output in halves.frozen.outputs]
         if any(None in shape for shape in shapes):
-            spec = keras.KerasTensor((1, *self.dataset.image_shape))
+            spec = keras.KerasTensor((1, *self.dataset.input_shape))
             shapes = [x.shape[1:] for x in tensors_in(halves.frozen.compute_output_spec(spec))]
         views = [False, True] if plan.flip else [False]
         count = len(views) * len(self.dataset.train)
@@ -140,7 +104,7 @@ class FeatureCache:
     def _extract(
         self, extractor: keras.Model, split: Split, mirrors: list[bool], tables: list[_Rows]
     ) -> None:
-        size = min(2 * inference_batch_size(self.dataset.image_shape), len(self.dataset.train))
+        size = min(2 * inference_batch_size(self.dataset.input_shape), len(self.dataset.train))
         batches = (
             images[:, :, ::-1] if mirror else images
             for mirror in mirrors
@@ -151,9 +115,9 @@ class FeatureCache:
             for table, output in zip(tables, outputs, strict=True):
                 table.append(output[: len(images)])
 
-    def training_inputs(self, names: list[str], draw: Draw) -> Any:
+    def training_inputs(self, names: list[str], draw: Draw) -> tuple[np.ndarray, ...]:
         rows = draw.positions + len(self.dataset.train) * draw.mirrored
         return tuple(self._train[name][rows] for name in names)
 
-    def validation_inputs(self, names: list[str], positions: np.ndarray) -> Any:
+    def validation_inputs(self, names: list[str], positions: np.ndarray) -> tuple[np.ndarray, ...]:
         return tuple(self._validation[name][positions] for name in names)

@@ -1,240 +1,225 @@
-"""The two recipes: what each chooses when the user does not, and its optimizer."""
+"""A plan as ordinary Keras objects: what `compile` takes, batches and callbacks."""
 
 import math
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import keras
 import numpy as np
 
 from mcn_keras.data import Dataset
-from mcn_keras.data.batches import Sampler
-from mcn_keras.training.device import Device
-from mcn_keras.training.optimizers import LossScaleOptimizer, Muon, NesterovSGD
-from mcn_keras.training.settings import Settings
-from mcn_keras.training.strategies import open_strategy
+from mcn_keras.data.batches import drawn_images
+from mcn_keras.data.load import DataSpec
+from mcn_keras.graph.frozen import is_trained
+from mcn_keras.graph.outputs import output_kind
+from mcn_keras.graph.trace import all_layers
+from mcn_keras.inference import inference_batch_size
+from mcn_keras.models.input_scale import RAW
+from mcn_keras.tasks import TASKS
+from mcn_keras.training.callbacks import Answers, Calibration, Precision, Sampling
+from mcn_keras.training.devices import Feed, open_strategy
+from mcn_keras.training.optimizers import LossScaleOptimizer
+from mcn_keras.training.plan import Plan, create_optimizer, for_plain_fit, make_plan
+from mcn_keras.training.settings import STYLE, Overrides, Settings, Values, kind_of
+from mcn_keras.training.setup import Job, find_scale, learn_units, relabelled
 
-
-class Pace(NamedTuple):
-    """`passes` is over all the images: an epoch of the hardest ones counts for its share."""
-
-    passes: float
-    hard_share: float = 1.0
-    rate_scale: float = 3.0
-    jitter: float = 0.0
-    side_per_shift: int = 16
-    distillation: float = 0.0
-
-
-PACES = {"mcn_small": Pace(5), "mcn_fast": Pace(12)}
-PACE_OTHERWISE, PACE_FROM_WEIGHTS = Pace(20), Pace(10)
-# For training from scratch on many images, chosen on a validation split of CIFAR-10.
-LARGE_DATA = 20_000
-LARGE_DATA_PACES = {
-    "mcn_small": Pace(3.8, hard_share=0.4, rate_scale=3.8, side_per_shift=32, distillation=0.5),
-    "mcn_fast": Pace(12.5, hard_share=0.5, rate_scale=5.8, jitter=0.2, distillation=0.7),
-}
-PIXELS_A_STEP = 2**21
-FINE_TUNING_RATE = 0.004
-# Each step passes over them all, and positions must be exact in float32.
-MAX_ANSWERS = 2**25
-MIN_STEPS, MAX_EPOCHS = 400, 40
-PAPER_EPOCHS, PAPER_L2 = 300, 3.5e-3
+RATE_SETTERS = keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateScheduler
+WANTS_ONE_HOT = re.compile("categorical|f1_?score|fbeta|auc|precision|recall", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The settings that `fit` needs, with nothing left open."""
+class Recipe:
+    """What `train` would use, for your own `compile` and `fit`.
 
-    recipe: str
-    optimizer: str
+    Attributes:
+        compile_args: The arguments of `compile`. Replace or add any.
+        batches: Shuffled and augmented `(inputs, targets)`: a `tf.data.Dataset` on TensorFlow, and
+            a `PyDataset` elsewhere.
+        validation: The validation batches, or `None`.
+        epochs: The epochs that the optimizer's schedule is laid out for.
+        callbacks: They choose each epoch's images, set the precision and calibrate the result.
+        settings: The resolved settings.
+    """
+
+    compile_args: Values
+    batches: Feed
+    validation: Feed
     epochs: int
-    batch_size: int
-    learning_rate: float
-    label_smoothing: float
-    shift: int
-    cutout: int
-    flip: bool
-    seed: int
-    precision: str
-    jit_compile: bool
-    weight_decay: float = 0.0
-    jitter: float = 0.0
-    hard_share: float = 1.0
-    distillation: float = 0.0
-    strategy: str = "single"
-    sync_batch_norm: bool = False
-
-    @property
-    def changes_pixels(self) -> bool:
-        return bool(self.shift or self.cutout or self.jitter)
-
-    def sampler(self, images: int) -> Sampler:
-        return Sampler(images, self.batch_size, self.seed, self.shift, self.flip, self.hard_share)
-
-    def describe(self, device: Device) -> list[str]:
-        strategy = open_strategy(self.strategy)
-        place = "a TPU" if strategy.name == "tpu" else device.name
-        lines = [
-            f"{self.epochs} epochs of the {self.recipe} recipe on {place} "
-            f"({keras.backend.backend()}, {self.precision}).",
-            *strategy.describe(),
-        ]
-        if self.hard_share < 1 and self.epochs > 1:
-            lines.append(
-                f"After the first, each shows the hardest {self.hard_share:.0%} of the images."
-            )
-        return lines
-
-    def resolve(self, settings: Settings) -> Settings:
-        chosen = {key: value for key, value in vars(self).items() if key != "optimizer"}
-        return replace(settings, **chosen)
+    callbacks: list[keras.callbacks.Callback]
+    settings: Settings
 
 
-def make_plan(settings: Settings, dataset: Dataset, device: Device, family: str = "") -> Plan:
-    given, strategy = settings.given(), open_strategy(settings.strategy)
-    # TensorFlow's strategies cannot run inside XLA; on a TPU they compile each step themselves.
-    may_compile = strategy.name == "single" or keras.backend.backend() == "jax"
-    choose = _paper_choices if settings.recipe == "paper" else _fast_choices
-    values = {
-        "flip": dataset.mirror,
-        "cutout": 0,
-        "precision": "mixed_bfloat16" if strategy.name == "tpu" else device.precision,
-        "jit_compile": device.jit_compile,
-        **choose(settings, dataset, family),
-    }
-    values |= {key: given[key] for key in Plan.__dataclass_fields__ if key in given}
-    values["jit_compile"] &= may_compile
-    size = min(values["batch_size"], len(dataset.train))
-    if size < strategy.replicas or (size % strategy.replicas and size == settings.batch_size):
+def recipe(
+    model: keras.Model, data: DataSpec, *, epochs: int | None = None, **options: Any
+) -> Recipe:
+    """Chooses an optimizer, a loss, batches and callbacks for a model, as `train` would.
+
+    Args:
+        model: A Functional or Sequential model with an output for each class or target. One for
+            images must take 0-255 pixels. An untrained `dense_mcn` or regression of ours learns
+            the data's units here.
+        data: As for `train`.
+        epochs: Default: chosen for the model and the data.
+        **options: Fields of `Settings`, such as `batch_size`; and `loss`, `metrics`, `optimizer`,
+            `class_weight` and `callbacks`, as for `train`.
+
+    Returns:
+        A `Recipe`.
+
+    Example:
+
+    ```python
+    recipe = mcn.recipe(model, data)
+    model.compile(**recipe.compile_args)
+    model.fit(recipe.batches, epochs=recipe.epochs, callbacks=recipe.callbacks, shuffle=False)
+    ```
+    """
+    if not isinstance(model, keras.Model):
         raise ValueError(
-            f"A batch of {size} cannot be split evenly over {strategy.replicas} devices."
+            f"`model` must be a Keras model, as from `create_model`. Received: {model!r}"
         )
-    values["batch_size"] = size - size % strategy.replicas
-    for key in ("shift", "cutout"):
-        if values[key] >= min(dataset.image_shape[:2]):
-            raise ValueError(
-                f"{key}={values[key]} is too much for images of {dataset.image_shape}."
-            )
-    if values.get("distillation") and _answers(dataset) > MAX_ANSWERS:
+    settings = Settings.parse({key: x for key, x in options.items() if not hasattr(Overrides, key)})
+    unused = ["weights", "width", *STYLE, "head", "freeze_backbone", "fine_tune_epochs"]
+    settings.refuse(
+        [*unused, "input_scale", "distillation", "strategy"], "in a recipe for your own fit"
+    )
+    job = Job.read("recipe", model, data, None, options | {"epochs": epochs, "strategy": "single"})
+    dataset = relabelled(job.load_data(job.input_shape()), job)
+    if is_trained(model) and dataset.has_images and (found := find_scale(model, dataset))[0] != RAW:
         raise ValueError(
-            f"distillation keeps a probability for each image and class, at most {MAX_ANSWERS:,}. "
-            f"This data has {_answers(dataset):,}."
+            f"The batches hold 0-255 pixels, but {model.name!r} seems to take {found[0]}, "
+            f"since {found[1]}. Put a Rescaling layer in front of it, or use `mcn.train`."
         )
-    return Plan(**values)
-
-
-def _answers(dataset: Dataset) -> int:
-    return len(dataset.train) * len(dataset.class_names)
-
-
-def _paper_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str, Any]:
-    shared = {"batch_size": 100, "label_smoothing": 0.0, "shift": min(dataset.image_shape[:2]) // 8}
-    if family == "depth_study":
-        # The paper names no optimizer here. Its rate suits Adam, which the authors' script lists.
-        return shared | {"optimizer": "adam", "epochs": 250, "learning_rate": 1e-4}
-    if family == "locality":
-        return shared | {"optimizer": "sgd_by_tenths", "epochs": 60, "learning_rate": 0.1}
-    return shared | {
-        "optimizer": "sgd",
-        "epochs": PAPER_EPOCHS,
-        "learning_rate": 0.01,
-        "weight_decay": PAPER_L2,
-    }
-
-
-def _fast_choices(settings: Settings, dataset: Dataset, family: str) -> dict[str, Any]:
-    count, (height, width, _) = len(dataset.train), dataset.image_shape
-    frozen = bool(settings.freeze_backbone)
-    pretrained = bool(settings.weights) or settings.input_scale is not None
-    # Small datasets need small batches to get enough steps, and large images to fit in memory.
-    most = 64 if family == "resnext29" else min(256, PIXELS_A_STEP // (height * width))
-    if frozen:
-        # On cached features, the optimizer costs as much as a batch of 256.
-        most = 512 if count >= 40_000 else 256
-    batch_size = min(settings.batch_size or _power_of_two(min(most, count // 20)), count)
-    steps_per_epoch = count // batch_size
-    paces = LARGE_DATA_PACES if count >= LARGE_DATA and not (pretrained or frozen) else PACES
-    pace = paces.get(settings.model or "", PACE_FROM_WEIGHTS if pretrained else PACE_OTHERWISE)
-    share = settings.hard_share or pace.hard_share
-    usual = max(pace.passes, min(math.ceil(MIN_STEPS / steps_per_epoch), MAX_EPOCHS))
-    epochs = settings.epochs or 1 + round((usual - 1) / share)
-    passes = 1 + (epochs - 1) * share
-    # Muon's steps add up like a random walk, so their size falls with the root of their number.
-    rate = min(0.2, pace.rate_scale / math.sqrt(passes * steps_per_epoch))
-    if pretrained and not frozen:
-        rate /= 10  # Larger steps would wipe out what the weights have learnt.
-    # The more often an image is seen, the more it must vary.
-    side, may_vary = min(height, width), dataset.mirror and not frozen
-    shift = side // pace.side_per_shift if passes <= 16 else side // 16 * 2
-    return {
-        "optimizer": "muon",
-        "epochs": epochs,
-        "hard_share": share,
-        "distillation": pace.distillation if _answers(dataset) <= MAX_ANSWERS // 16 else 0.0,
-        "batch_size": batch_size,
-        "learning_rate": float(f"{rate:.3g}"),
-        "label_smoothing": 0.2,
-        # Without shifts, a frozen backbone needs to see each image only once.
-        "shift": 0 if frozen else shift,
-        "jitter": pace.jitter if may_vary else 0.0,
-        "cutout": side // 16 * 6 if may_vary and passes > MAX_EPOCHS else 0,
-    }
-
-
-def fine_tuning_plan(first: Plan, epochs: int, dataset: Dataset) -> Plan:
-    height, width, _ = dataset.image_shape
-    size = min(first.batch_size, _power_of_two(PIXELS_A_STEP // (height * width)))
-    replicas = open_strategy(first.strategy).replicas
-    return replace(
-        first,
-        optimizer="muon",
-        epochs=epochs,
-        hard_share=1.0,
-        distillation=0.0,
-        batch_size=max(size - size % replicas, replicas),
-        learning_rate=FINE_TUNING_RATE,
-        shift=min(height, width) // 16,
-        seed=first.seed + 1,
+    if not is_trained(model):
+        learn_units(model, dataset)
+    mixed = (x.dtype_policy.name for x in all_layers(model) if "mixed" in x.dtype_policy.name)
+    settings = replace(job.settings, precision=job.settings.precision or next(mixed, None))
+    plan = for_plain_fit(make_plan(settings, dataset, model), is_length_given=bool(epochs))
+    parts = RecipeBuilder(model, dataset, plan, job.overrides)
+    callbacks = [Precision(plan.precision), parts.sampling, *parts.callbacks()]
+    if plan.label_smoothing and not job.overrides.loss and dataset.task == "classification":
+        callbacks.append(Calibration(dataset.validation))
+    batches, resolved = (
+        parts.batches(range(parts.sampler.steps_in(0))),
+        replace(settings, **plan.settings()),
+    )
+    return Recipe(
+        parts.compile_args(), batches, parts.validation()[0], plan.epochs, callbacks, resolved
     )
 
 
-def _power_of_two(most: int) -> int:
-    return 2 ** int(math.log2(max(most, 16)))
+class RecipeBuilder:
+    """Makes a recipe's objects for one model. With a strategy, do so inside its scope.
 
+    `training_inputs` and `validation_inputs` may be replaced, as they are by cached features.
+    """
 
-def make_optimizer(plan: Plan, steps: int) -> keras.optimizers.Optimizer:
-    optimizer = _unscaled_optimizer(plan, steps)
-    is_float16 = plan.precision == "mixed_float16"
-    return LossScaleOptimizer(optimizer) if is_float16 else optimizer
-
-
-def _unscaled_optimizer(plan: Plan, steps: int) -> keras.optimizers.Optimizer:
-    schedules = keras.optimizers.schedules
-    if plan.optimizer == "adam":
-        return keras.optimizers.Adam(
-            plan.learning_rate, epsilon=1e-8, weight_decay=plan.weight_decay or None
+    def __init__(self, model: keras.Model, dataset: Dataset, plan: Plan, given: Overrides) -> None:
+        self.model, self.dataset, self.plan, self.given = model, dataset, plan, given
+        self.strategy, self.weights = open_strategy(plan.strategy), given.weights_by_class(dataset)
+        kinds = " ".join(map(kind_of, [given.loss, *given.metrics]))
+        wanted = dataset.one_hot or bool(WANTS_ONE_HOT.search(kinds))
+        self.one_hot = wanted and "sparse" not in kinds.lower()
+        self.sampler, answers = plan.sampler(len(dataset.train)), None
+        if plan.hard_share < 1 or plan.distillation:
+            rows = max(map(self.sampler.steps_in, (0, 1))) * plan.batch_size
+            classes = len(dataset.class_names) if plan.distillation else 0
+            answers = Answers(rows, classes, output_kind(model))
+        self.sampling = Sampling(self.sampler, dataset.train.labels, answers)
+        changes = {key: getattr(plan, key) for key in ("shift", "cutout", "jitter")}
+        padding = "constant" if plan.recipe == "paper" else "reflect"
+        self.training_inputs: Callable[..., Any] = partial(
+            drawn_images, dataset.train, **changes, padding=padding
         )
-    if plan.optimizer == "sgd":
-        # The authors' ten drops, at the same shares of a shorter or longer run.
-        drops = np.linspace(20, 280, 10).astype(int) * steps / PAPER_EPOCHS
-        rates = [plan.learning_rate * 0.7**drop for drop in range(11)]
-        boundaries = [math.ceil(step) - 1 for step in drops]
-        return NesterovSGD(
-            schedules.PiecewiseConstantDecay(boundaries, rates), l2=plan.weight_decay
+        self.validation_inputs: Callable[..., Any] = dataset.validation.inputs
+
+    def compile_args(self) -> Values:
+        plan, given, task = self.plan, self.given, TASKS[self.dataset.task]
+        steps = self.sampler.steps_before(plan.epochs)
+        optimizer = keras.optimizers.get(self._fresh(given.optimizer)) or create_optimizer(
+            plan, steps
         )
-    if plan.optimizer == "sgd_by_tenths":
-        # Poggio et al. drop the rate after 40 and 50 of their 60 epochs.
-        boundaries = [math.ceil(steps * sixths / 6) - 1 for sixths in (4, 5)]
-        rates = [plan.learning_rate / 10**drop for drop in range(3)]
-        return NesterovSGD(
-            schedules.PiecewiseConstantDecay(boundaries, rates), l2=plan.weight_decay
-        )
-    schedule = schedules.PolynomialDecay(plan.learning_rate, steps, 0.0)
-    return Muon(
-        schedule,
-        # Adam's steps do not shrink as gradients get noisier, so small batches need smaller ones.
-        adam_ratio=0.2 * min(plan.batch_size / 256, 1),
-        matmul_dtype="bfloat16" if "bfloat16" in plan.precision else "float32",
-        weight_decay=plan.weight_decay or None,
-    )
+        if plan.precision == "mixed_float16" and not hasattr(optimizer, "inner_optimizer"):
+            optimizer = LossScaleOptimizer(optimizer)
+        if not given.optimizer and any(isinstance(x, RATE_SETTERS) for x in given.callbacks):
+            optimizer.learning_rate = plan.learning_rate
+        metrics = [self._fresh(metric) for metric in given.metrics]
+        if task.metric not in [getattr(metric, "name", metric) for metric in metrics]:
+            metrics.insert(0, task.new_metric(self.model, self.one_hot))
+        return {
+            "optimizer": optimizer,
+            "loss": given.loss
+            or task.loss(self.model, self.dataset.train.labels, plan.label_smoothing),
+            "metrics": metrics,
+            # Here it survives the user's own `metrics`.
+            "weighted_metrics": [self.sampling.metric] if self.sampling.metric else None,
+            "jit_compile": plan.jit_compile,
+            "steps_per_execution": plan.steps_per_execution,
+        }
+
+    def callbacks(self) -> list[keras.callbacks.Callback]:
+        """The user's, and for `keep_best` one that never stops but brings back the best weights."""
+        given, stop = list(self.given.callbacks), keras.callbacks.EarlyStopping
+        if not self.plan.keep_best or any(isinstance(x, stop) for x in given):
+            return given
+        return [stop(patience=self.plan.epochs, restore_best_weights=True), *given]
+
+    def _fresh(self, x: Any) -> Any:
+        """A copy, if its variables belong to another model or lie outside the strategy."""
+        is_used = isinstance(x, keras.optimizers.Optimizer) and x.built
+        is_outside = self.strategy.name != "single" and hasattr(x, "variables")
+        return type(x).from_config(x.get_config()) if is_used or is_outside else x
+
+    def targets(self, labels: np.ndarray) -> np.ndarray:
+        outputs = self.model.outputs[0].shape[-1]
+        if labels.ndim == 1 and outputs == 1:
+            return labels[:, None].astype("float32")
+        if labels.ndim == 1 and self.one_hot:
+            return (labels[:, None] == np.arange(outputs)).astype("float32")
+        return labels
+
+    def training_batch(self, step: int, rows: slice) -> tuple[Any, ...]:
+        draw = self.sampling.draw(step, rows)
+        labels = self.dataset.train.labels[draw.positions]
+        targets: Any = self.targets(labels)
+        if self.plan.distillation:
+            targets = {"targets": targets, "soft": self._soft_targets(step, draw.positions, labels)}
+        weights = () if self.weights is None else (self.weights[labels],)
+        return self.training_inputs(draw), targets, *weights
+
+    def _soft_targets(self, step: int, positions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Each label mixed with the model's last answer, once the loss has smoothed the result."""
+        done = self.sampler.steps_before(self.sampling.epoch.number) + step
+        share = self.plan.distillation * done / self.sampler.steps_before(self.plan.epochs)
+        earlier, smoothing = share * self.sampling.answers[positions], self.plan.label_smoothing
+        soft = (earlier - smoothing * earlier.mean(axis=1, keepdims=True)) / (1 - smoothing)
+        soft[np.arange(len(labels)), labels] += 1 - earlier.sum(axis=1)
+        return soft
+
+    def batches(self, steps: range) -> Feed:
+        return self.strategy.feed(self.training_batch, steps, self.plan.batch_size)
+
+    def validation(self) -> tuple[Feed, int]:
+        """Its batches and their number. Rows that do not count leave no replica idle."""
+        labels, replicas = self.dataset.validation.labels, self.strategy.replicas
+        if not (count := len(labels)):
+            return None, 0
+        fewest = math.ceil(count / (inference_batch_size(self.dataset.input_shape) * replicas))
+        # Equal batches are compiled once.
+        steps = next((n for n in range(fewest, 2 * fewest) if count % n == 0), fewest)
+        size = math.ceil(count / (steps * replicas)) * replicas
+        steps = math.ceil(count / size)
+        positions = np.arange(count if replicas == 1 else steps * size)
+
+        def batch_at(step: int, rows: slice) -> tuple[Any, ...]:
+            chosen = positions[step * size : (step + 1) * size][rows]
+            x, y = self.validation_inputs(chosen % count), self.targets(labels[chosen % count])
+            if replicas == 1:
+                return x, y
+            mask = (chosen < count).astype("float32")
+            return x, {"targets": y, "mask": mask}, mask * (len(positions) / count)
+
+        return self.strategy.feed(batch_at, range(steps), size), steps

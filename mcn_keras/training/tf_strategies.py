@@ -1,6 +1,7 @@
 """TensorFlow's strategies, made to work under Keras 3. Importing this imports TensorFlow."""
 
 import os
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -8,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mcn_keras.training.strategies import INPUT_THREADS, BatchAt, Strategy, local_choice, share
+from mcn_keras.training.devices import INPUT_THREADS, BatchAt, Feed, Strategy, local_choice, share
 
 
 def open_strategy(name: str) -> Strategy:
@@ -51,11 +52,12 @@ def _for_keras(engine: Any) -> type:
 
 
 def _dataset(batch_at: BatchAt, steps: range, parts: list[slice]) -> tf.data.Dataset:
-    """Each part of each step, with static shapes: XLA and the fast paths depend on them."""
+    """Each part of each step, with static shapes where it can: XLA and the fast paths need them."""
     example = batch_at(steps[0], parts[0])
-    arrays = keras.tree.flatten(example)
+    arrays, last = keras.tree.flatten(example), keras.tree.flatten(batch_at(steps[-1], parts[0]))
+    size = len(last[0]) if len(last[0]) == len(arrays[0]) else None
 
-    def read(index: int) -> list[Any]:
+    def read(index: int) -> list[np.ndarray]:
         step, part = divmod(int(index), len(parts))
         return keras.tree.flatten(batch_at(steps[step], parts[part]))
 
@@ -63,7 +65,7 @@ def _dataset(batch_at: BatchAt, steps: range, parts: list[slice]) -> tf.data.Dat
     @tf.autograph.experimental.do_not_convert
     def take(index: tf.Tensor) -> Any:
         tensors = tf.numpy_function(read, [index], [array.dtype for array in arrays])
-        shaped = map(tf.ensure_shape, tensors, (array.shape for array in arrays))
+        shaped = map(tf.ensure_shape, tensors, ((size, *array.shape[1:]) for array in arrays))
         return keras.tree.pack_sequence_as(example, list(shaped))
 
     # Closing a pipeline waits for its autotuner, which sleeps for as long as it has already run.
@@ -74,7 +76,7 @@ def _dataset(batch_at: BatchAt, steps: range, parts: list[slice]) -> tf.data.Dat
 
 
 class _Single(Strategy):
-    def feed(self, batch_at: BatchAt, steps: range, batch_size: int) -> Any:
+    def feed(self, batch_at: BatchAt, steps: range, batch_size: int) -> Feed:
         return _dataset(batch_at, steps, [slice(None)])
 
 
@@ -86,10 +88,10 @@ class _Distributed(Strategy):
         first = engine.run(_replica_number) if self.processes > 1 else 0
         self.rank = int(engine.experimental_local_results(first)[0]) // len(self.devices)
 
-    def scope(self) -> AbstractContextManager[Any]:
+    def scope(self) -> AbstractContextManager[object]:
         return self.engine.scope()
 
-    def feed(self, batch_at: BatchAt, steps: range, batch_size: int) -> Any:
+    def feed(self, batch_at: BatchAt, steps: range, batch_size: int) -> Feed:
         def pipeline(context: tf.distribute.InputContext) -> tf.data.Dataset:
             count = self.replicas // context.num_input_pipelines
             numbers = range(
@@ -104,8 +106,19 @@ class _Distributed(Strategy):
     def gather(self, value: int) -> list[int]:
         return self._of_each_process(np.array(value, "int64")).tolist()
 
-    def from_chief(self, values: np.ndarray) -> np.ndarray:
-        return self._of_each_process(values)[0]
+    def callbacks(self, variables: Iterable[keras.Variable]) -> list[keras.callbacks.Callback]:
+        """Each replica keeps its own moving statistics. The first one's are the model's."""
+        moving = [variable for variable in variables if variable.name.startswith("moving_")]
+
+        def share_statistics(*_: object) -> None:
+            local = [variable.numpy() for variable in moving]
+            ends = np.cumsum([len(part) for part in local])[:-1]
+            shared = np.split(self._of_each_process(np.concatenate(local))[0], ends)
+            for variable, value in zip(moving, shared, strict=True):
+                variable.assign(value)
+
+        hooks = {"on_test_begin": share_statistics, "on_epoch_end": share_statistics}
+        return [keras.callbacks.LambdaCallback(**hooks)] if moving else []
 
     def _of_each_process(self, array: np.ndarray) -> np.ndarray:
         if self.processes == 1:

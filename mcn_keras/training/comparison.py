@@ -11,18 +11,17 @@ from keras import KerasTensor
 from mcn_keras.data.load import DataSpec
 from mcn_keras.graph.counting import count_parameters
 from mcn_keras.graph.precision import float32_policy
+from mcn_keras.logger import Logger
 from mcn_keras.models import heads
-from mcn_keras.models.append import Surgery
+from mcn_keras.models.append import Surgery, append_mcn
 from mcn_keras.models.files import ModelOrPath
 from mcn_keras.models.style import ALL_TAPS, USUAL
 from mcn_keras.models.transfer import means_imagenet
-from mcn_keras.training.device import detect_device
+from mcn_keras.signals import signals
 from mcn_keras.training.features import FeatureCache
-from mcn_keras.training.fitting import fit
-from mcn_keras.training.preparing import Request, prepare_own, prepare_registered
-from mcn_keras.training.progress import Narrator
-from mcn_keras.training.recipes import make_plan
-from mcn_keras.training.settings import check_seeds
+from mcn_keras.training.fit import fit
+from mcn_keras.training.settings import STYLE, Values, check_seeds
+from mcn_keras.training.setup import Job, Setup, own_model, registered_model
 
 # MCN goes first, since it needs every tap that the others do.
 TITLES = {
@@ -82,6 +81,7 @@ class Comparison:
         return f"{sentence}, which is {'within' if noise else 'beyond'} the seeds' noise."
 
 
+@signals.heeded()
 def compare(
     data: DataSpec,
     model: ModelOrPath | None = None,
@@ -101,20 +101,38 @@ def compare(
         seeds: How many times to train each head.
         verbose: Whether to show progress.
         **options: Fields of `Settings`, such as `epochs`, `limit` or `image_size`.
+
+    Returns:
+        A `Comparison`, which prints as a table with a verdict.
+
+    Example:
+
+    ```python
+    print(mcn.compare("photos/", seeds=2))
+    ```
     """
     check_seeds(seeds)
-    say, request = Narrator(verbose), Request.read(model, data, None, options)
-    if request.own_model is None:
-        chosen = request.settings
-        weights = chosen.weights or "imagenet"
-        name = chosen.model or ("resnet18" if means_imagenet(weights) else None)
-        request = replace(request, settings=replace(chosen, model=name, weights=weights))
-    setup = (prepare_registered if request.own_model is None else prepare_own)(request, say)
+    say, job = Logger(verbose), Job.read("compare", model, data, None, options)
+    if job.overrides.callbacks or job.overrides.metrics:
+        raise ValueError("callbacks and metrics cannot be set when comparing heads.")
+    job.settings.refuse([*STYLE, "head", "fine_tune_epochs"], "when comparing heads")
+    if job.source.task != "classification" or job.settings.freeze_backbone is False:
+        raise ValueError("Comparing needs the task classification, and a frozen backbone.")
+    fixed: Values = {"freeze_backbone": True, "weights": None}
+    if job.model is None:
+        fixed["weights"] = weights = job.settings.weights or "imagenet"
+        fixed["model"] = job.settings.model or ("resnet18" if means_imagenet(weights) else None)
+    job = replace(job, settings=replace(job.settings, **fixed))
+    with float32_policy():
+        start = registered_model(job) if job.model is None else own_model(job)
+        # The plan is for the heads, whatever the backbone is made of.
+        headed = append_mcn(start.network, class_names=start.dataset.class_names)
+    headed.name = start.network.name
+    plan = Setup.of(job, replace(start, network=headed)).plan
     # Nothing is chosen by these runs, so the cache's held-out images are the test split.
-    dataset = replace(setup.dataset, validation=setup.dataset.test)
-    plan = make_plan(replace(setup.settings, freeze_backbone=True), dataset, detect_device())
-    say(*plan.describe(detect_device()))
-    cache, surgery = FeatureCache(dataset, say), Surgery(setup.network, True, demote_head=True)
+    dataset = replace(start.dataset, validation=start.dataset.test)
+    say(*dataset.notes, *start.notes, *plan.describe())
+    cache, surgery = FeatureCache(dataset, say), Surgery(start.network, True, demote_head=True)
     results = {kind: HeadResult(title) for kind, title in TITLES.items()}
     for seed in range(plan.seed, plan.seed + seeds):
         for kind, result in results.items():
@@ -129,11 +147,11 @@ def compare(
             with float32_policy():
                 names = dataset.class_names
                 network = surgery.replace_top(None, head, len(names), "softmax", names)
-            start = time.perf_counter() - cache.seconds
+            began, its_plan = time.perf_counter() - cache.seconds, replace(plan, seed=seed)
             history = fit(
-                network, dataset, replace(plan, seed=seed), cache=cache, validate_once=True
-            )
-            result.seconds.append(time.perf_counter() - cache.seconds - start)
+                network, dataset, its_plan, job.overrides, cache=cache, validate_once=True
+            ).history
+            result.seconds.append(time.perf_counter() - cache.seconds - began)
             result.accuracies.append(history["val_accuracy"][-1])
             result.parameters = count_parameters(network.trainable_weights)
             say(f"seed {seed}  {result.title}: {result.accuracies[-1]:.2%}")

@@ -1,12 +1,15 @@
-"""Which devices train, and how batches reach them. The engines are the frameworks' own."""
+"""Which devices train, at which precision, and how batches reach them."""
 
 import functools
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import joblib
 import keras
 import numpy as np
 
@@ -14,8 +17,97 @@ from mcn_keras.data.parallel import map_ahead
 
 INPUT_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 8)
 
-type BatchAt = Callable[[int, slice], Any]
+type BatchAt = Callable[[int, slice], tuple[Any, ...]]
 """Gives some rows of the global batch of a step."""
+type Feed = Any
+"""What `fit` takes: a `tf.data.Dataset` on TensorFlow, and a `PyDataset` elsewhere."""
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    name: str
+    precision: str
+    jit_compile: bool
+
+
+def detect_device() -> Device:
+    backend = keras.backend.backend()
+    kind, name, capability = {"tensorflow": _tensorflow, "jax": _jax}.get(backend, _torch)()
+    if kind == "cpu":
+        # Only oneDNN uses the bfloat16 instructions, and XLA would bypass it.
+        native = backend == "tensorflow" and _cpu_has_bfloat16()
+        precision = "mixed_bfloat16" if native else "float32"
+        return Device(kind, name, precision, jit_compile=backend == "jax")
+    if kind == "tpu" or capability >= 8:
+        precision = "mixed_bfloat16"
+    else:
+        precision = "mixed_float16" if capability >= 7 else "float32"
+    return Device(kind, name, precision, jit_compile=backend != "torch")
+
+
+def describe_hardware() -> str:
+    return f"{detect_device().name} ({keras.backend.backend()})"
+
+
+def _cpu() -> tuple[str, str, float]:
+    cores = joblib.cpu_count()  # Those that this process may use.
+    return "cpu", f"{cores} CPU core{'s' * (cores > 1)}", 0
+
+
+def _cpu_has_bfloat16() -> bool:
+    info = Path("/proc/cpuinfo")
+    if os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0" or not info.exists():
+        return False
+    return bool({"avx512_bf16", "amx_bf16"} & set(info.read_text().split()))
+
+
+def _tensorflow() -> tuple[str, str, float]:
+    import tensorflow as tf
+
+    if not (gpus := tf.config.get_visible_devices("GPU")):
+        return _cpu()
+    details = tf.config.experimental.get_device_details(gpus[0])
+    return "gpu", details.get("device_name", "GPU"), details.get("compute_capability", (0,))[0]
+
+
+def _jax() -> tuple[str, str, float]:
+    import jax
+
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        return _cpu()
+    capability = str(getattr(device, "compute_capability", 0))
+    return device.platform, device.device_kind, float(capability) if capability[0].isdigit() else 0
+
+
+def _torch() -> tuple[str, str, float]:
+    import torch
+
+    if not torch.cuda.is_available():
+        return _cpu()
+    return "gpu", torch.cuda.get_device_name(), torch.cuda.get_device_capability()[0]
+
+
+class _Prefetched(keras.utils.PyDataset):
+    """Within an epoch, `fit` gets the batches in order, whichever it asks for."""
+
+    def __init__(self, batch_at: Callable[[int], tuple[Any, ...]], steps: range) -> None:
+        super().__init__()
+        self.batch_at, self.steps = batch_at, steps
+        self.on_epoch_end()
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return next(self.ahead, None) or self.batch_at(self.steps[index])
+
+    def on_epoch_begin(self) -> None:
+        self.ahead = map_ahead(self.batch_at, self.steps, INPUT_THREADS)
+
+    def on_epoch_end(self) -> None:
+        self.ahead = iter(())
 
 
 class Strategy:
@@ -28,21 +120,21 @@ class Strategy:
     def is_chief(self) -> bool:
         return self.rank == 0
 
-    def scope(self) -> AbstractContextManager[Any]:
+    def scope(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def feed(self, batch_at: BatchAt, steps: range, batch_size: int) -> Any:
-        """What `fit` takes, for this process's rows of each step."""
+    def feed(self, batch_at: BatchAt, steps: range, batch_size: int) -> Feed:
+        """This process's rows of each step."""
         rows = share(batch_size, self.rank, self.processes)
-        return map_ahead(lambda step: batch_at(step, rows), steps, INPUT_THREADS)
+        return _Prefetched(lambda step: batch_at(step, rows), steps)
 
     def gather(self, value: int) -> list[int]:
         """Every process's 32-bit `value`, once all have offered one."""
         return [value]
 
-    def from_chief(self, values: np.ndarray) -> np.ndarray:
-        """The first process's values. Only TensorFlow's processes can come to differ."""
-        return values
+    def callbacks(self, variables: Iterable[keras.Variable]) -> list[keras.callbacks.Callback]:
+        """Whatever keeps the replicas of these variables alike."""
+        return []
 
     def describe(self) -> list[str]:
         if self.name == "single":
@@ -83,10 +175,23 @@ def cluster_from_environment() -> Cluster | None:
 
 
 def open_strategy(name: str = "auto") -> Strategy:
-    """`auto` reads only the local devices and the environment.
+    """Opens the devices that training will use.
 
     With several processes, the first call waits for them all, and must come before any model is
     built or loaded.
+
+    Args:
+        name: `"single"`, `"mirrored"`, `"multi-worker"` or `"tpu"`. `"auto"` chooses from the local
+            devices and `TF_CONFIG`.
+
+    Returns:
+        The strategy, with its `name`, its `replicas` and a `scope()`.
+
+    Example:
+
+    ```python
+    print(mcn.training.open_strategy().replicas)
+    ```
     """
     cluster, backend = cluster_from_environment(), keras.backend.backend()
     if name == "multi-worker" and not cluster:
@@ -151,7 +256,7 @@ class _DataParallel(Strategy):
         self.devices = tuple(map(str, jax.local_devices()))
         self.engine = keras.distribution.DataParallel(auto_shard_dataset=False)
 
-    def scope(self) -> AbstractContextManager[Any]:
+    def scope(self) -> AbstractContextManager[object]:
         return self.engine.scope()
 
     def gather(self, value: int) -> list[int]:
