@@ -69,6 +69,7 @@ def read_stream(stream: Stream) -> dict[str, ArrayLike]:
 
 
 def _rows(stream: Stream) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    items: Iterator[object]
     if isinstance(stream, keras.utils.PyDataset):
         count = stream.num_batches
         is_endless, items = count is None, (stream[index] for index in range(count or 0))

@@ -130,7 +130,7 @@ def _wrong_rows(test: Evaluation) -> np.ndarray:
 def _in_words(task: str, value: np.ndarray, names: Sequence[str]) -> str:
     if task == "regression":
         return ", ".join(f"{number:.5g}" for number in value)
-    found = np.flatnonzero(value) if task == "multilabel" else [int(value)]
+    found = np.flatnonzero(value).tolist() if task == "multilabel" else [int(value)]
     return ", ".join(names[number] for number in found) or "no label"
 
 

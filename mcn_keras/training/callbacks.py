@@ -213,7 +213,8 @@ class UserCallbacks(Callback):
                 (getattr(x, name), getattr(Callback, name)) for x in callbacks for name in names
             ]
             if any(getattr(hook, "__func__", None) is not default for hook, default in hooks):
-                vars(self).update({name: partial(self.call, name) for name in names[:2]})
+                for name in names[:2]:
+                    setattr(self, name, partial(self.call, name))
 
     def call(self, hook: str, *arguments: object, **options: object) -> None:
         trained = self.model or self.whole  # Asking for the model syncs JAX's variables.
@@ -225,7 +226,7 @@ class UserCallbacks(Callback):
         return {f"{type(x).__name__}/{getattr(x, 'monitor', '')}/": x for x in self.callbacks}
 
     def state(self) -> Arrays:
-        state = {}
+        state: Arrays = {}
         for prefix, callback in self._by_name().items():
             values = {key: getattr(callback, key, None) for key in self.MEMORY}
             values |= dict(enumerate(getattr(callback, "best_weights", None) or []))  # type: ignore[arg-type]

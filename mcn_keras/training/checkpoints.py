@@ -90,7 +90,7 @@ def layer_variables(
 
     The keys are places, since Keras numbers the layers of a model that is built again differently.
     """
-    found = {}
+    found: Variables = {}
     for place, original in enumerate(all_layers(model)):
         layer = copies.get(original, original)
         frozen = set() if layer.trainable else set(map(id, layer.weights))

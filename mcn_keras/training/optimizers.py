@@ -1,7 +1,7 @@
 """The recipes' optimizers."""
 
 import math
-from typing import override
+from typing import Any, override
 
 import keras
 from keras import ops
@@ -43,7 +43,7 @@ def _squared_norm(x: Tensor) -> Tensor:
 class _Optimizer(keras.optimizers.Optimizer):
     """With `settable`, setting the rate replaces its schedule, where Keras would raise."""
 
-    def __init__(self, learning_rate: Rate, settable: bool = False, **kwargs: object) -> None:
+    def __init__(self, learning_rate: Rate, settable: bool = False, **kwargs: Any) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
         is_schedule = isinstance(learning_rate, keras.optimizers.schedules.LearningRateSchedule)
         self.set_rate = None
@@ -103,7 +103,7 @@ class Muon(_Optimizer):
         momentum: float = 0.6,
         adam_ratio: float = 0.2,
         matmul_dtype: str = "float32",
-        **kwargs: object,
+        **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
         if not 0 <= momentum < 1:
@@ -185,7 +185,7 @@ class NesterovSGD(_Optimizer):
     """
 
     def __init__(
-        self, learning_rate: Rate = 0.01, momentum: float = 0.9, l2: float = 0.0, **kwargs: object
+        self, learning_rate: Rate = 0.01, momentum: float = 0.9, l2: float = 0.0, **kwargs: Any
     ) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
         self.momentum, self.l2 = momentum, l2

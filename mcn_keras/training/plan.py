@@ -247,7 +247,7 @@ def _adam_choices(settings: Settings, dataset: Dataset, is_delicate: bool) -> Va
         "epochs": int(epochs),
         "batch_size": batch_size,
         "learning_rate": (0.002 if has_images else ADAM_RATE) / (10 if is_delicate else 1),
-        "weight_decay": ADAM_DECAY,
+        "weight_decay": 0.0 if has_images or is_delicate else ADAM_DECAY,
         # A small, noisy table is learnt by heart within a few epochs.
         "keep_best": not (has_images or settings.epochs) and len(dataset.validation) > 0,
         "shift": min(dataset.input_shape[:2]) // 16 * _may_move(dataset),

@@ -87,13 +87,13 @@ class Settings:
     model: str | None = None
     data: str = "digits"
     recipe: Annotated[Literal["fast", "paper"], AnyCase] = "fast"
-    epochs: Int | None = Field(None, ge=1, le=100_000)
-    seed: Int = Field(0, ge=0, lt=2**32)
-    limit: Int | None = Field(None, ge=2)
-    image_size: Int | None = Field(None, ge=4, le=2048)
+    epochs: Int | None = Field(default=None, ge=1, le=100_000)
+    seed: Int = Field(default=0, ge=0, lt=2**32)
+    limit: Int | None = Field(default=None, ge=2)
+    image_size: Int | None = Field(default=None, ge=4, le=2048)
     weights: str | None = None
     freeze_backbone: bool | None = None
-    fine_tune_epochs: Int = Field(0, ge=0, le=100_000)
+    fine_tune_epochs: Int = Field(default=0, ge=0, le=100_000)
     input_scale: Annotated[Literal["0-255", "0-1", "tf", "torch", "caffe"], AnyCase] | None = None
     width: Float | None = None
     blocks: Int | None = None
@@ -101,17 +101,17 @@ class Settings:
     taps: Int | None = None
     kernel_size: Int | None = None
     gamma_scale: Float | None = None
-    batch_size: Int | None = Field(None, ge=2, le=65_536)
-    learning_rate: Float | None = Field(None, ge=0)
-    weight_decay: Float | None = Field(None, ge=0, le=1)
-    label_smoothing: Float | None = Field(None, ge=0, le=0.9)
-    shift: Int | None = Field(None, ge=0, le=512)
-    cutout: Int | None = Field(None, ge=0, le=2048)
-    jitter: Float | None = Field(None, ge=0, le=1)
+    batch_size: Int | None = Field(default=None, ge=2, le=65_536)
+    learning_rate: Float | None = Field(default=None, ge=0)
+    weight_decay: Float | None = Field(default=None, ge=0, le=10)
+    label_smoothing: Float | None = Field(default=None, ge=0, le=0.9)
+    shift: Int | None = Field(default=None, ge=0, le=512)
+    cutout: Int | None = Field(default=None, ge=0, le=2048)
+    jitter: Float | None = Field(default=None, ge=0, le=1)
     flip: bool | None = None
-    hard_share: Float | None = Field(None, ge=0.05, le=1)
-    distillation: Float | None = Field(None, ge=0, le=0.95)
-    validation_share: Float | None = Field(None, ge=0, le=0.9)
+    hard_share: Float | None = Field(default=None, ge=0.05, le=1)
+    distillation: Float | None = Field(default=None, ge=0, le=0.95)
+    validation_share: Float | None = Field(default=None, ge=0, le=0.9)
     precision: Annotated[Literal["float32", "mixed_bfloat16", "mixed_float16"], AnyCase] | None = (
         None
     )
@@ -124,7 +124,7 @@ class Settings:
     series: bool | None = None
     head: bool | None = None
     keep_best: bool | None = None
-    steps_per_execution: Int | None = Field(None, ge=1, le=1000)
+    steps_per_execution: Int | None = Field(default=None, ge=1, le=1000)
 
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> "Settings":

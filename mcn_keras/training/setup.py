@@ -148,7 +148,7 @@ class Setup:
         found |= {"label_smoothing": 0.0, "distillation": 0.0} if given.loss else {}
         settings = Settings.parse(found | job.settings.given())
         plan = make_plan(settings, dataset, start.network, family=family)
-        rates = {"learning_rate": None, "weight_decay": None} if given.optimizer else {}
+        rates: Values = {"learning_rate": None, "weight_decay": None} if given.optimizer else {}
         return cls(job, start, plan, replace(settings, **plan.settings() | rates))
 
 
@@ -169,7 +169,7 @@ def prepare(job: Job) -> Setup:
 def own_model(job: Job) -> Start:
     """The user's model, made to take the data as it is."""
     model: keras.Model = job.model
-    dataset, found, notes = job.load_data(job.input_shape()), {}, []
+    dataset, found, notes = job.load_data(job.input_shape()), dict[str, str](), []
     if any(isinstance(layer, keras.layers.Lambda) for layer in all_layers(model)):
         notes.append(
             "It has a Lambda layer, so Keras may load the result only with safe_mode=False."
@@ -177,7 +177,8 @@ def own_model(job: Job) -> Start:
     if not dataset.has_images:
         network = model if is_trained(model) else endings.with_input_units(model)
         return Start(dataset, network, found, notes, model.get_weights())
-    if not (scale := job.settings.input_scale):
+    scale: str | None = job.settings.input_scale
+    if not scale:
         scale, evidence = find_scale(model, dataset)
         found["input_scale"] = scale
         notes.append(
