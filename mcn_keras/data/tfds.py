@@ -4,7 +4,8 @@ import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from mcn_keras.data.cache import cached_images
 from mcn_keras.data.dataset import InputShape, Source, Split
 from mcn_keras.data.images import survey
 from mcn_keras.suggest import did_you_mean
+
+if TYPE_CHECKING:
+    from tensorflow_datasets.core import DatasetBuilder
 
 # name[/config][:version]. A "namespace:name" is left out, since it downloads code and runs it.
 NAME = re.compile(r"[a-z][a-z0-9_]*(/[\w.=-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?")
@@ -71,7 +75,7 @@ def tfds_source(name: str | Path) -> Source:
     return Source(builder.name, names, shape, list(splits), read, True, mirror, notes)
 
 
-def _prepare(tfds: Any, builder: Any) -> None:
+def _prepare(tfds: ModuleType, builder: "DatasetBuilder") -> None:
     from tensorflow_datasets.core.download import downloader
 
     # TFDS's own ten retries keep silent for over three minutes when the host is down.
@@ -85,7 +89,7 @@ def _prepare(tfds: Any, builder: Any) -> None:
         downloader.MAX_RETRIES = retries
 
 
-def _builder(tfds: Any, name: str) -> Any:
+def _builder(tfds: ModuleType, name: str) -> "DatasetBuilder":
     try:
         return tfds.builder(name)
     except tfds.core.registered.DatasetNotFoundError:
@@ -95,7 +99,7 @@ def _builder(tfds: Any, name: str) -> Any:
         ) from None
 
 
-def _feature_keys(tfds: Any, builder: Any) -> tuple[str, str]:
+def _feature_keys(tfds: ModuleType, builder: "DatasetBuilder") -> tuple[str, str]:
     features = builder.info.features
     preferred = [key for key in builder.info.supervised_keys or () if isinstance(key, str)]
     keys = []

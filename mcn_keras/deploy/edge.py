@@ -2,13 +2,16 @@
 
 import importlib.util
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
 
 from mcn_keras.deploy.checking import Runner
 from mcn_keras.graph.outputs import image_shape_of, output_kind
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 # The modules that each format needs, which its extra installs.
 NEEDS = {"litert": ("ai_edge_litert",), "onnx": ("tf2onnx", "onnxruntime")}
@@ -23,7 +26,7 @@ def check_installed(format: str) -> None:
         )
 
 
-def _function(folded: keras.Model, views: int) -> Any:
+def _function(folded: keras.Model, views: int) -> "tf.types.experimental.PolymorphicFunction":
     import tensorflow as tf
 
     from mcn_keras.deploy.saved_model import network_function

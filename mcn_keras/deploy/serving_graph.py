@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -61,7 +60,7 @@ def _gains(call: Call) -> bool:
     return is_plain and spectral.is_faster(LARGE_BATCH, size, tuple(layer.kernel.shape))
 
 
-def _apply(call: Call, *args: Any, **kwargs: Any) -> tf.Tensor:
+def _apply(call: Call, *args: object, **kwargs: object) -> tf.Tensor:
     layer = call.operation
     if not _gains(call):
         return layer(*args, **kwargs)

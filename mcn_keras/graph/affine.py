@@ -1,12 +1,13 @@
 """Which normalisations can move, exactly, into the weights of the layers before them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
 from keras import KerasTensor, layers
 
 from mcn_keras.graph.trace import LINEAR_LAYERS, Call, Graph
+from mcn_keras.layers.types import Config
 
 MONOTONIC_LAYERS = (layers.Maximum, layers.MaxPooling1D, layers.MaxPooling2D, layers.MaxPooling3D)
 
@@ -114,7 +115,7 @@ def affine_of(call: Call) -> Affine | None:
     return Affine(*(np.broadcast_to(part, call.output.shape[-1:]) for part in (scale, shift)))
 
 
-def absorb(call: Call, affine: Affine) -> tuple[dict[str, Any], list[np.ndarray]]:
+def absorb(call: Call, affine: Affine) -> tuple[Config, list[np.ndarray]]:
     """The changes to its configuration, and the weights, with which a call applies `affine`."""
     layer = call.operation
     if own := affine_of(call):
@@ -128,7 +129,7 @@ def absorb(call: Call, affine: Affine) -> tuple[dict[str, Any], list[np.ndarray]
     return {"use_bias": True}, [*kernels, bias * affine.scale + affine.shift]
 
 
-def _is_ray(layer: Any) -> bool:
+def _is_ray(layer: keras.Operation) -> bool:
     """Whether `layer(s * x) == s * layer(x)` for s >= 0."""
     if type(layer) is layers.ReLU:
         return layer.max_value is None and not layer.threshold

@@ -8,8 +8,8 @@ import numpy as np
 from keras import layers
 
 from mcn_keras.graph.trace import Call, trace
-
-type Config = dict[str, Any]
+from mcn_keras.layers.geometry import Shape
+from mcn_keras.layers.types import Config
 
 
 class Copier:
@@ -75,7 +75,7 @@ def copy_model(model: keras.Model, copier: Copier | None = None) -> keras.Model:
     return keras.Model(inputs, graph.replay(inputs, copier or Copier()), name=model.name)
 
 
-def without_activation(layer: layers.Layer, input_shape: tuple[int | None, ...]) -> layers.Layer:
+def without_activation(layer: layers.Layer, input_shape: Shape) -> layers.Layer:
     """A built copy of a dense or convolutional layer that stops before its activation."""
     linear = Copier().blank_copy(layer, activation=None)
     linear.build(input_shape)

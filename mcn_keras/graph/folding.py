@@ -7,11 +7,12 @@ import numpy as np
 from keras import layers
 
 from mcn_keras.graph.affine import Absorption, absorb, stock_kind
-from mcn_keras.graph.copier import Config, Copier
+from mcn_keras.graph.copier import Copier
 from mcn_keras.graph.lowering import lower
 from mcn_keras.graph.outputs import class_names_of
 from mcn_keras.graph.precision import float32_policy
 from mcn_keras.graph.trace import Call, Graph, trace
+from mcn_keras.layers.types import Config
 
 TRAINING_ONLY = (layers.Dropout, layers.GaussianDropout, layers.GaussianNoise, layers.AlphaDropout)
 

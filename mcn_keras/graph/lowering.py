@@ -1,7 +1,8 @@
 """Our layers, and grouped convolutions, rewritten as small models of stock Keras layers."""
 
 import math
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import keras
 import numpy as np
@@ -20,11 +21,14 @@ from mcn_keras.layers import (
 )
 from mcn_keras.layers.activations import EXACT_EXPONENT
 from mcn_keras.layers.geometry import half_padding, matches_same_padding
+from mcn_keras.layers.types import Nonlinearity
+
+type Convolution = layers.Conv1D | layers.Conv2D | layers.Conv3D
 
 CHANNELS_LAST = {"data_format": "channels_last"}
 
 
-def lower(layer: Any, x: Any) -> keras.Model | None:
+def lower(layer: keras.Operation, x: object) -> keras.Model | None:
     """A stock model that computes `layer(x)` for inference, or `None` if it needs no rewriting."""
     rewrite = REWRITES.get(type(layer))
     if rewrite is None or (rewrite is _stock_grouped and not _is_grouped(layer)):
@@ -33,7 +37,7 @@ def lower(layer: Any, x: Any) -> keras.Model | None:
     return keras.Model(inputs, rewrite(layer, inputs))
 
 
-def _is_grouped(layer: Any) -> bool:
+def _is_grouped(layer: Convolution) -> bool:
     return layer.groups > 1 and layer.data_format == "channels_last"
 
 
@@ -65,9 +69,10 @@ class _StockBlock:
             beta *= math.exp(EXACT_EXPONENT)
         else:
             z = layers.Rescaling(alpha, name=f"{name}_alpha")(z)
-        return layers.Rescaling(beta, name=f"{name}_beta")(self.activate(self.gamma, z))
+        gamma = cast(Nonlinearity, self.gamma)
+        return layers.Rescaling(beta, name=f"{name}_beta")(self.activate(gamma, z))
 
-    def activate(self, activation: Any, x: KerasTensor) -> KerasTensor:
+    def activate(self, activation: Nonlinearity, x: KerasTensor) -> KerasTensor:
         if isinstance(activation, layers.Layer):
             return _with_weights(activation.from_config(activation.get_config()), x, activation)
         if activation is keras.activations.leaky_relu:
@@ -80,7 +85,7 @@ class _StockBlock:
         return _stock_parent(self.block.norm, x)
 
 
-def _block(block: MCNBlock, inputs: Any) -> KerasTensor:
+def _block(block: MCNBlock, inputs: KerasTensor | Sequence[KerasTensor]) -> KerasTensor:
     return MCNBlock.call(cast(MCNBlock, _StockBlock(block)), inputs)
 
 
@@ -133,14 +138,18 @@ def _our_grouped(layer: GroupedConv2D, x: KerasTensor) -> KerasTensor:
     return _split_groups(layer, x, strides, padding)
 
 
-def _stock_grouped(layer: Any, x: KerasTensor) -> KerasTensor:
+def _stock_grouped(layer: Convolution, x: KerasTensor) -> KerasTensor:
     x = _split_groups(layer, x, layer.strides, layer.padding, dilation_rate=layer.dilation_rate)
     linear = layer.activation is keras.activations.linear
     return x if linear else layers.Activation(layer.activation)(x)
 
 
 def _split_groups(
-    layer: Any, x: KerasTensor, strides: tuple[int, ...], padding: str, **options: Any
+    layer: Convolution | GroupedConv2D,
+    x: KerasTensor,
+    strides: tuple[int, ...],
+    padding: str,
+    **options: object,
 ) -> KerasTensor:
     kernel, *bias = layer.get_weights()
     channels, size = x.shape[-1], kernel.shape[-2]
@@ -190,7 +199,7 @@ def _linear(
     name: str,
     strides: tuple[int, ...],
     padding: str,
-    **options: Any,
+    **options: object,
 ) -> KerasTensor:
     *kernel_size, _, filters = weights[0].shape
     options |= {"use_bias": len(weights) > 1, "kernel_initializer": "zeros", "name": name}
@@ -201,13 +210,15 @@ def _linear(
     return _with_weights(layer, x, weights)
 
 
-def _with_weights(layer: layers.Layer, x: KerasTensor, source: Any) -> KerasTensor:
+def _with_weights(
+    layer: layers.Layer, x: KerasTensor, source: layers.Layer | list[np.ndarray]
+) -> KerasTensor:
     y = layer(x)
     set_weights(layer, source if isinstance(source, list) else source.get_weights())
     return y
 
 
-REWRITES: dict[type, Any] = {
+REWRITES: dict[type, Callable[..., KerasTensor]] = {
     MCNBlock: _block,
     BatchNorm: _stock_parent,
     FastConv2D: _stock_parent,

@@ -9,8 +9,8 @@ from keras import KerasTensor, layers, ops
 from mcn_keras.graph.copier import without_activation
 from mcn_keras.graph.names import PREDICTIONS, VALUES
 from mcn_keras.graph.trace import LINEAR_LAYERS, Call, Graph, is_graph, tensors_in
-from mcn_keras.layers.convolution import Tensor
 from mcn_keras.layers.named_classes import NamedClasses
+from mcn_keras.layers.types import Tensor
 
 type OutputKind = Literal["softmax", "sigmoid", "logits", "values"]
 

@@ -19,7 +19,7 @@ type Values = dict[int, Any]
 """What each placeholder stands for, by its id."""
 
 
-def tensors_in(structure: Any) -> list[KerasTensor]:
+def tensors_in(structure: object) -> list[KerasTensor]:
     return [item for item in tree.flatten(structure) if isinstance(item, KerasTensor)]
 
 
@@ -28,8 +28,8 @@ class Call:
     """One use of a layer or operation. Its tensors are placeholders that only name the edges."""
 
     operation: keras.Operation
-    args: Any
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     output: Any
     inference_only: bool = False
 
@@ -37,7 +37,7 @@ class Call:
     def inputs(self) -> list[KerasTensor]:
         return tensors_in((self.args, self.kwargs))
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: object, **kwargs: object) -> Any:
         return self.operation(*args, **kwargs)
 
 
@@ -64,7 +64,9 @@ class Graph:
     def new_input(self) -> Any:
         return tree.map_structure(_input_like, self.input)
 
-    def run(self, inputs: Any, apply: Callable[..., Any], known: Values | None = None) -> Values:
+    def run(
+        self, inputs: object, apply: Callable[..., object], known: Values | None = None
+    ) -> Values:
         """Runs `apply(call, *args, **kwargs)` for each call whose output is not yet `known`."""
         values = dict(zip(map(id, tensors_in(self.input)), tree.flatten(inputs), strict=True))
         values |= known or {}
@@ -75,7 +77,9 @@ class Graph:
                 values.update(zip(keys, tree.flatten(result), strict=True))
         return values
 
-    def replay(self, inputs: Any, apply: Callable[..., Any], known: Values | None = None) -> Any:
+    def replay(
+        self, inputs: object, apply: Callable[..., object], known: Values | None = None
+    ) -> Any:
         """The output of `run`."""
         return _fill(self.output, self.run(inputs, apply, known))
 
@@ -85,7 +89,7 @@ class Graph:
         values = self.run(source, lambda call, *a, **k: _output_spec(call.operation, a, k))
         return {key: value.shape for key, value in values.items()}
 
-    def up_to(self, output: Any) -> "Graph":
+    def up_to(self, output: object) -> "Graph":
         """The part of the graph that computes `output`."""
         needed, calls = set(map(id, tensors_in(output))), []
         for call in reversed(self.calls):
@@ -106,11 +110,13 @@ class Graph:
             unread += Counter({id(x): self.readers(x) for x in outputs})
 
 
-def _fill(structure: Any, values: Values) -> Any:
+def _fill(structure: object, values: Values) -> Any:
     return tree.map_structure(lambda item: values.get(id(item), item), structure)
 
 
-def _output_spec(operation: keras.Operation, args: Any, kwargs: dict[str, Any]) -> Any:
+def _output_spec(
+    operation: keras.Operation, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Any:
     spec = operation.compute_output_spec(*args, **kwargs)
     return tree.map_structure(lambda x: KerasTensor(x.shape, x.dtype), spec)
 
@@ -134,7 +140,7 @@ def trace(model: keras.Model, expand: Callable[..., keras.Model | None] | None =
         )
     calls: list[Call] = []
 
-    def visit(operation: keras.Operation, *args: Any, **kwargs: Any) -> Any:
+    def visit(operation: keras.Operation, *args: object, **kwargs: object) -> Any:
         first = len(calls)
         output = open_up(operation, *args, **kwargs)
         # Keras also writes `training=False` where a call's default is that.
@@ -143,7 +149,7 @@ def trace(model: keras.Model, expand: Callable[..., keras.Model | None] | None =
                 call.inference_only = True
         return output
 
-    def open_up(operation: keras.Operation, *args: Any, **kwargs: Any) -> Any:
+    def open_up(operation: keras.Operation, *args: object, **kwargs: object) -> Any:
         x = args[0] if args else kwargs.get("inputs")
         if isinstance(operation, keras.Sequential):
             for layer in operation.layers:
@@ -180,7 +186,10 @@ class _Stub(keras.Operation):
 
 
 def _record(
-    calls: list[Call], operation: keras.Operation, args: Any, kwargs: dict[str, Any]
+    calls: list[Call],
+    operation: keras.Operation,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
 ) -> Any:
     stub = _Stub()
     stub.spec = _output_spec(operation, args, kwargs)

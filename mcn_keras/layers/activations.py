@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import keras
 from keras import ops
 
-from mcn_keras.layers.convolution import Tensor
+from mcn_keras.layers.types import Tensor
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 EXACT_EXPONENT = 8.0
 
@@ -29,7 +32,7 @@ def leaky_relu(x: Tensor, slope: float) -> Tensor:
 
 # One function for all shapes: TensorFlow never frees a graph in which a custom gradient was traced.
 @functools.cache
-def _tensorflow_leaky_relu(dtype: Any, slope: float) -> Callable[[Tensor], Tensor]:
+def _tensorflow_leaky_relu(dtype: "tf.DType", slope: float) -> Callable[[Tensor], Tensor]:
     import tensorflow as tf
 
     # TensorFlow's own gradient reads the input, which its graph optimizer then tries to fuse away;

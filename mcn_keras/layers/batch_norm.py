@@ -1,10 +1,8 @@
 """Batch normalisation with TensorFlow's fused kernel."""
 
-from typing import Any
-
 import keras
 
-from mcn_keras.layers.convolution import Tensor
+from mcn_keras.layers.types import Tensor
 
 
 @keras.saving.register_keras_serializable(package="mcn_keras")
@@ -13,9 +11,20 @@ class BatchNorm(keras.layers.BatchNormalization):
 
     Keras 3 builds it from elementwise float32 operations, which TensorFlow does not fuse without
     XLA. This layer calls the fused kernel, several times faster on a CPU.
+
+    Args:
+        momentum: The momentum of the moving mean and variance.
+        epsilon: What is added to the variance, to avoid dividing by zero.
+        **kwargs: The other arguments of `keras.layers.BatchNormalization`.
+
+    Example:
+
+    ```python
+    y = mcn.layers.BatchNorm()(keras.random.normal((4, 8, 8, 16)), training=True)
+    ```
     """
 
-    def __init__(self, momentum: float = 0.9, epsilon: float = 1e-5, **kwargs: Any) -> None:
+    def __init__(self, momentum: float = 0.9, epsilon: float = 1e-5, **kwargs: object) -> None:
         super().__init__(momentum=momentum, epsilon=epsilon, **kwargs)
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:

@@ -1,19 +1,30 @@
 """The MCN block (Xie et al., "Maximum-and-Concatenation Networks", ICML 2020)."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any, cast
 
 import keras
 import numpy as np
 from keras import ops
+from numpy.typing import ArrayLike
 
 from mcn_keras.layers import geometry
 from mcn_keras.layers.activations import bounded_exp, leaky_relu
 from mcn_keras.layers.batch_norm import BatchNorm
-from mcn_keras.layers.convolution import Tensor, add_bias, convolve
+from mcn_keras.layers.convolution import add_bias, convolve
 from mcn_keras.layers.geometry import PerAxis, Shape
+from mcn_keras.layers.types import (
+    Activation,
+    Config,
+    Initializer,
+    Nonlinearity,
+    Regularizer,
+    Tensor,
+)
 
-type Activation = str | Callable[..., Any] | None
+type Shapes = Shape | Sequence[Shape]
+type Index = EllipsisType | tuple[EllipsisType, slice]
 
 
 @keras.saving.register_keras_serializable(package="mcn_keras")
@@ -45,6 +56,15 @@ class MCNBlock(keras.layers.Layer):
         bias_initializer: Initializer of the biases.
         kernel_regularizer: Regularizer of the kernels.
         bias_regularizer: Regularizer of the biases.
+        **kwargs: The base layer's arguments, such as `name` and `dtype`.
+
+    Example:
+
+    ```python
+    x, skip, x0 = keras.Input((8, 8, 32)), keras.Input((16, 16, 16)), keras.Input((32, 32, 3))
+    y = mcn.MCNBlock(linear_filters=16, max_filters=48)([x, skip, x0])
+    assert y.shape == (None, 8, 8, 64)
+    ```
     """
 
     def __init__(
@@ -63,13 +83,13 @@ class MCNBlock(keras.layers.Layer):
         x0_kernel_size: PerAxis | None = None,
         skip_strides: PerAxis | None = None,
         x0_strides: PerAxis | None = None,
-        alpha_initializer: Any = 0.01,
-        beta_initializer: Any = 0.01,
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        **kwargs: Any,
+        alpha_initializer: Initializer | float = 0.01,
+        beta_initializer: Initializer | float = 0.01,
+        kernel_initializer: Initializer = "glorot_uniform",
+        bias_initializer: Initializer = "zeros",
+        kernel_regularizer: Regularizer = None,
+        bias_regularizer: Regularizer = None,
+        **kwargs: object,
     ) -> None:
         super().__init__(**kwargs)
         if not negative_slope >= 0:
@@ -96,7 +116,7 @@ class MCNBlock(keras.layers.Layer):
         if normalize:
             self.norm = BatchNorm(dtype=self.dtype_policy, trainable=self.trainable, name="norm")
 
-    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
+    def call(self, inputs: Tensor | Sequence[Tensor], training: bool | None = None) -> Tensor:
         x, skip, x0 = self.unpack(inputs)
         L_x, W_x = self.apply_L_and_W(x, training)
         lower = ops.maximum(W_x, self.activate(self.sigma, self.apply("A", skip, training)))
@@ -110,7 +130,7 @@ class MCNBlock(keras.layers.Layer):
     # `call` computes through the next five methods. Folding supplies its own, made of stock
     # layers, and runs the same `call`.
 
-    def unpack(self, inputs: Any) -> tuple[Tensor, ...]:
+    def unpack(self, inputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
         x, skip, x0 = _three(inputs, keras.tree.is_nested(inputs))
         # The sizes may differ from those at `build`, and a size of 1 would broadcast unnoticed.
         size = geometry.strided_size(tuple(x.shape[1:-1]), self.operator_strides["LW"])
@@ -132,14 +152,15 @@ class MCNBlock(keras.layers.Layer):
         alpha, beta, z = (ops.cast(value, dtype) for value in (self.alpha, self.beta, z))
         if self.gamma is keras.activations.exponential:
             return ops.cast(beta * bounded_exp(alpha * z), self.compute_dtype)
-        return ops.cast(beta * self.activate(self.gamma, alpha * z), self.compute_dtype)
+        gamma = cast(Nonlinearity, self.gamma)
+        return ops.cast(beta * self.activate(gamma, alpha * z), self.compute_dtype)
 
-    def activate(self, activation: Any, x: Tensor) -> Tensor:
+    def activate(self, activation: Nonlinearity, x: Tensor) -> Tensor:
         if activation is keras.activations.leaky_relu:
             return leaky_relu(x, self.negative_slope)
         return activation(x)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shapes) -> None:
         x, skip, x0 = _three_shapes(input_shape)
         self.operator_strides = self._resolve_strides(input_shape)
         self._add_operator("LW", x, "kernel_size", self.linear_filters + self.max_filters)
@@ -158,14 +179,14 @@ class MCNBlock(keras.layers.Layer):
                 part.build(shape)
                 part.trainable = self.trainable
 
-    def compute_output_shape(self, input_shape: Any) -> Shape:
+    def compute_output_shape(self, input_shape: Shapes) -> Shape:
         x = _three_shapes(input_shape)[0]
         size = geometry.strided_size(
             x[1:-1], geometry.per_axis("strides", self.strides, len(x) - 2)
         )
         return (x[0], *size, self.linear_filters + self.max_filters)
 
-    def _resolve_strides(self, input_shape: Any) -> dict[str, tuple[int, ...]]:
+    def _resolve_strides(self, input_shape: Shapes) -> dict[str, tuple[int, ...]]:
         x, skip, x0 = _three_shapes(input_shape)
         if len(x) == 2 and self.strides != 1:
             raise ValueError(f"Vectors of shape {x} cannot be strided. Received: {self.strides=}")
@@ -199,13 +220,17 @@ class MCNBlock(keras.layers.Layer):
     def _weights_of(self, operator: str) -> tuple[keras.Variable, keras.Variable]:
         return getattr(self, f"{operator}_kernel"), getattr(self, f"{operator}_bias")
 
-    def _storage(self) -> dict[str, tuple[keras.Variable, Any]]:
+    def _storage(self) -> dict[str, tuple[keras.Variable, Index]]:
         """Each public array's variable, and its index there."""
         if not self.built:
             raise ValueError(f"Block {self.name!r} has no weights yet: call it on an input first.")
         split = self.linear_filters
-        places = {"L": ("LW", np.s_[..., :split]), "W": ("LW", np.s_[..., split:]), "A": ("A", ...)}
-        storage: dict[str, tuple[keras.Variable, Any]] = {}
+        places: dict[str, tuple[str, Index]] = {
+            "L": ("LW", np.s_[..., :split]),
+            "W": ("LW", np.s_[..., split:]),
+            "A": ("A", ...),
+        }
+        storage: dict[str, tuple[keras.Variable, Index]] = {}
         if self.gamma is not None:
             places["A_tilde"] = ("A_tilde", ...)
             storage |= {"alpha": (self.alpha, ...), "beta": (self.beta, ...)}
@@ -221,7 +246,7 @@ class MCNBlock(keras.layers.Layer):
             for key, (variable, index) in self._storage().items()
         }
 
-    def set_operators(self, **arrays: Any) -> None:
+    def set_operators(self, **arrays: ArrayLike) -> None:
         """Sets any of the arrays that `get_operators` returns. A bad one changes nothing."""
         storage = self._storage()
         updates: dict[str, np.ndarray] = {}
@@ -239,13 +264,13 @@ class MCNBlock(keras.layers.Layer):
             getattr(self, name).assign(value)
 
     @keras.layers.Layer.dtype_policy.setter
-    def dtype_policy(self, policy: Any) -> None:
+    def dtype_policy(self, policy: keras.DTypePolicy | str) -> None:
         # Keras does not hand a changed policy down to sublayers.
         keras.layers.Layer.dtype_policy.fset(self, policy)
         if self.normalize:
             self.norm.dtype_policy = policy
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         plain = ("linear_filters", "max_filters", "kernel_size", "strides", "normalize")
         plain_options = ("negative_slope", "skip_kernel_size", "x0_kernel_size")
         config = {
@@ -267,11 +292,11 @@ def _optional_ints(name: str, value: PerAxis | None) -> PerAxis | None:
     return None if value is None else geometry.positive_ints(name, value)
 
 
-def _get_gamma(gamma: Activation) -> Any:
+def _get_gamma(gamma: Activation) -> Nonlinearity:
     return keras.activations.get("exponential" if gamma == "exp" else gamma)
 
 
-def _get_initializer(value: Any) -> Any:
+def _get_initializer(value: Initializer | float) -> keras.initializers.Initializer:
     if isinstance(value, int | float):
         return keras.initializers.Constant(value)
     return keras.initializers.get(value)
@@ -285,11 +310,11 @@ def _three(inputs: Any, is_list: bool) -> tuple[Any, ...]:
     return tuple(inputs)
 
 
-def _is_list_of_shapes(input_shape: Any) -> bool:
+def _is_list_of_shapes(input_shape: Shapes) -> bool:
     return isinstance(input_shape, dict) or any(map(keras.tree.is_nested, input_shape))
 
 
-def _three_shapes(input_shape: Any) -> tuple[Shape, ...]:
+def _three_shapes(input_shape: Shapes) -> tuple[Shape, ...]:
     shapes = tuple(map(tuple, _three(input_shape, _is_list_of_shapes(input_shape))))
     if len({len(shape) for shape in shapes}) > 1 or not 2 <= len(shapes[0]) <= 5:
         raise ValueError(

@@ -2,15 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 from keras import ops
 
 from mcn_keras.layers import patches, spectral
 from mcn_keras.layers.geometry import half_padding, matches_same_padding
-
-type Tensor = Any
+from mcn_keras.layers.types import Tensor
 
 # What `fit` uses unless told otherwise.
 USUAL_BATCH = 32

@@ -6,13 +6,14 @@ stride `s` maps `n` positions to `ceil(n / s)` whatever the kernel size.
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
+from typing import cast
 
-type Shape = tuple[Any, ...]
+type Shape = tuple[int | None, ...]
+type Size = tuple[int, ...]
 type PerAxis = int | Sequence[int]
 
 
-def positive_int(name: str, value: Any) -> int:
+def positive_int(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise ValueError(f"`{name}` must be a positive integer. Received: {name}={value!r}")
     return int(value)
@@ -35,7 +36,9 @@ def per_axis(name: str, value: PerAxis, rank: int) -> tuple[int, ...]:
     return tuple(value)
 
 
-def strided_size(size: Shape, strides: Sequence[int]) -> Shape:
+def strided_size[N: (int, int | None)](
+    size: tuple[N, ...], strides: Sequence[int]
+) -> tuple[N, ...]:
     return tuple(None if n is None else -(-n // s) for n, s in zip(size, strides, strict=True))
 
 
@@ -67,7 +70,7 @@ def aligning_strides(
             f"and the output has size {output_size}. Pass `{name}_strides`."
         )
     else:
-        strides = strided_size(size, output_size)
+        strides = strided_size(cast(Size, size), cast(Size, output_size))
     landed = strided_size(size, strides)
     if any(None not in (a, b) and a != b for a, b in zip(landed, output_size, strict=True)):
         attempt = "no stride maps" if given is None else f"{name}_strides={strides} does not map"

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from mcn_keras.layers.convolution import Tensor
 from mcn_keras.layers.geometry import Shape, positive_int
+from mcn_keras.layers.types import Activation, Config, Tensor
 from mcn_keras.layers.windows import apply_to_windows
 
 
@@ -25,15 +24,23 @@ class GraphLevel(keras.layers.Layer):
         units: The hidden units of each node.
         activation: `f`, such as `"relu"` or `"softplus"`.
         shared: Whether all the nodes have the same weights.
+        **kwargs: The base layer's arguments, such as `name` and `dtype`.
+
+    Example:
+
+    ```python
+    level = mcn.layers.GraphLevel([[0, 1], [1, 2, 3]], units=10)
+    assert level(keras.Input((4,))).shape == (None, 2)
+    ```
     """
 
     def __init__(
         self,
         sources: Sequence[Sequence[int]],
         units: int,
-        activation: Any = "relu",
+        activation: Activation = "relu",
         shared: bool = False,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(**kwargs)
         self.units, self.shared = positive_int("units", units), shared
@@ -97,7 +104,7 @@ class GraphLevel(keras.layers.Layer):
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape[0], len(self.sources)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         own = {"sources": self.sources, "units": self.units, "shared": self.shared}
         return (
             super().get_config()

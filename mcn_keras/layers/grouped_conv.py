@@ -1,12 +1,13 @@
 """A grouped convolution that needs no XLA."""
 
-from typing import Any
+from typing import cast
 
 import keras
 from keras import ops
 
 from mcn_keras.layers import geometry
-from mcn_keras.layers.convolution import Tensor, convolve
+from mcn_keras.layers.convolution import convolve
+from mcn_keras.layers.types import Config, Initializer, Tensor
 
 
 @keras.saving.register_keras_serializable(package="mcn_keras")
@@ -15,6 +16,21 @@ class GroupedConv2D(keras.layers.Layer):
 
     Keras compiles its own grouped convolution with XLA on TensorFlow, which is slow on a CPU
     and which TF Serving refuses by default. There, this layer runs one convolution per group.
+
+    Args:
+        filters: The output's channels.
+        groups: The number of groups. It must divide both `filters` and the input's channels.
+        kernel_size: The side of the square kernel.
+        strides: The stride along both axes.
+        kernel_initializer: Initializer of the kernel.
+        **kwargs: The base layer's arguments, such as `name` and `dtype`.
+
+    Example:
+
+    ```python
+    layer = mcn.layers.GroupedConv2D(64, groups=8, strides=2)
+    assert layer(keras.Input((16, 16, 32))).shape == (None, 8, 8, 64)
+    ```
     """
 
     def __init__(
@@ -23,8 +39,8 @@ class GroupedConv2D(keras.layers.Layer):
         groups: int,
         kernel_size: int = 3,
         strides: int = 1,
-        kernel_initializer: Any = "glorot_uniform",
-        **kwargs: Any,
+        kernel_initializer: Initializer = "glorot_uniform",
+        **kwargs: object,
     ) -> None:
         super().__init__(**kwargs)
         self.filters = geometry.positive_int("filters", filters)
@@ -35,7 +51,7 @@ class GroupedConv2D(keras.layers.Layer):
         self.input_spec = keras.InputSpec(ndim=4)
 
     def build(self, input_shape: geometry.Shape) -> None:
-        channels = input_shape[-1]
+        channels = cast(int, input_shape[-1])
         if channels % self.groups or self.filters % self.groups:
             raise ValueError(
                 f"`groups` must divide the {channels} input channels and the {self.filters} "
@@ -57,7 +73,7 @@ class GroupedConv2D(keras.layers.Layer):
         size = geometry.strided_size(input_shape[1:-1], (self.strides, self.strides))
         return (input_shape[0], *size, self.filters)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return super().get_config() | {
             "filters": self.filters,
             "groups": self.groups,

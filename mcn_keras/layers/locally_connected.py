@@ -1,7 +1,7 @@
 """Convolutions without weight sharing, with the arguments and weights that Keras 2 gave them."""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 import keras
 import numpy as np
@@ -9,8 +9,8 @@ from keras import ops
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mcn_keras.layers import geometry
-from mcn_keras.layers.convolution import Tensor
-from mcn_keras.layers.geometry import PerAxis, Shape
+from mcn_keras.layers.geometry import PerAxis, Shape, Size
+from mcn_keras.layers.types import Activation, Config, Constraint, Initializer, Regularizer, Tensor
 from mcn_keras.layers.windows import apply_to_windows
 
 MAX_WEIGHTS = 2**31 - 1
@@ -31,17 +31,17 @@ class _LocallyConnected(keras.layers.Layer):
         strides: PerAxis = 1,
         padding: str = "valid",
         data_format: str | None = None,
-        activation: Any = None,
+        activation: Activation = None,
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        activity_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_initializer: Initializer = "glorot_uniform",
+        bias_initializer: Initializer = "zeros",
+        kernel_regularizer: Regularizer = None,
+        bias_regularizer: Regularizer = None,
+        activity_regularizer: Regularizer = None,
+        kernel_constraint: Constraint = None,
+        bias_constraint: Constraint = None,
         implementation: int = 1,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(activity_regularizer=activity_regularizer, **kwargs)
         self.filters = geometry.positive_int("filters", filters)
@@ -72,16 +72,17 @@ class _LocallyConnected(keras.layers.Layer):
     def _channels_first(self) -> bool:
         return self.data_format == "channels_first"
 
-    def _split(self, shape: Shape) -> tuple[Shape, int]:
+    def _split(self, shape: Shape) -> tuple[Size, int]:
         """The spatial size and the channels."""
         if len(shape) != self.rank + 2 or None in shape[1:]:
             raise ValueError(
                 f"{type(self).__name__} has weights for each position, so it needs {self.rank + 1} "
                 f"known axes after the batch. Received an input of shape {shape}."
             )
-        return (shape[2:], shape[1]) if self._channels_first else (shape[1:-1], shape[-1])
+        known = cast(Size, shape)
+        return (known[2:], known[1]) if self._channels_first else (known[1:-1], known[-1])
 
-    def _output_size(self, size: Shape) -> Shape:
+    def _output_size(self, size: Size) -> Size:
         if self.padding == "valid":
             starts = tuple(n - k + 1 for n, k in zip(size, self.kernel_size, strict=True))
             if min(starts) < 1:
@@ -108,11 +109,11 @@ class _LocallyConnected(keras.layers.Layer):
         self._input_shape: Shape = (None, *input_shape[1:])
         self.input_spec = keras.InputSpec(shape=self._input_shape)
 
-    def _add(self, name: str, shape: Shape) -> keras.Variable:
+    def _add(self, name: str, shape: Size) -> keras.Variable:
         parts = {part: getattr(self, f"{name}_{part}") for part in PARTS}
         return self.add_weight(shape, name=name, **parts)
 
-    def _windows(self, size: Shape, channels: int, places: Shape) -> np.ndarray:
+    def _windows(self, size: Size, channels: int, places: Size) -> np.ndarray:
         """Which entries of a flattened input each position reads, in the kernel's order."""
         count = channels * math.prod(size)
         entries = np.arange(count, dtype="int32")
@@ -130,7 +131,7 @@ class _LocallyConnected(keras.layers.Layer):
 
     def call(self, inputs: Tensor) -> Tensor:
         shape = self.compute_output_shape(self._input_shape)[1:]
-        flat = ops.reshape(inputs, (-1, math.prod(self._input_shape[1:])))
+        flat = ops.reshape(inputs, (-1, math.prod(cast(Size, self._input_shape[1:]))))
         y = apply_to_windows(flat, self.windows, self.kernel)
         y = ops.transpose(y, (2, 1, 0) if self._channels_first else (2, 0, 1))
         y = ops.reshape(y, (-1, *shape))
@@ -139,7 +140,7 @@ class _LocallyConnected(keras.layers.Layer):
             y = y + ops.reshape(self.bias, shape)
         return self.activation(y)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         plain = ("filters", "kernel_size", "strides", "padding", "data_format", "use_bias")
         config = {key: getattr(self, key) for key in (*plain, "implementation")}
         config["activation"] = keras.activations.serialize(self.activation)
@@ -151,7 +152,23 @@ class _LocallyConnected(keras.layers.Layer):
 
 @keras.saving.register_keras_serializable(package="mcn_keras")
 class LocallyConnected1D(_LocallyConnected):
-    """`Conv1D` with a kernel and a bias for each output position. See `LocallyConnected2D`."""
+    """`Conv1D` with a kernel and a bias for each output position.
+
+    The input's length must be known. The weights are laid out as in `LocallyConnected2D`.
+
+    Args:
+        filters: The output's channels.
+        kernel_size: The window's length.
+        strides: The step between windows.
+        **kwargs: The other arguments of `LocallyConnected2D`.
+
+    Example:
+
+    ```python
+    layer = mcn.LocallyConnected1D(16, 3)
+    assert layer(keras.Input((10, 4))).shape == (None, 8, 16)
+    ```
+    """
 
     rank = 1
 
@@ -161,8 +178,34 @@ class LocallyConnected2D(_LocallyConnected):
     """`Conv2D` with a kernel and a bias for each output position.
 
     The arguments are those of `Conv2D`, without dilation and groups. The input's size must be
-    known. `implementation` is accepted and changes nothing: the weights are always laid out as
-    Keras 2's default did, with a kernel of `(positions, window entries, filters)`.
+    known.
+
+    Args:
+        filters: The output's channels.
+        kernel_size: The window's size, or its height and width.
+        strides: The step between windows, or one for each axis.
+        padding: `"valid"` or `"same"`.
+        data_format: `"channels_last"` or `"channels_first"`. Default: Keras's setting.
+        activation: The activation of the output, if any.
+        use_bias: Whether to add a bias.
+        kernel_initializer: Initializer of the kernel.
+        bias_initializer: Initializer of the bias.
+        kernel_regularizer: Regularizer of the kernel.
+        bias_regularizer: Regularizer of the bias.
+        activity_regularizer: Regularizer of the output.
+        kernel_constraint: Constraint on the kernel.
+        bias_constraint: Constraint on the bias.
+        implementation: 1, 2 or 3. It changes nothing: the weights are always laid out as Keras 2's
+            default did, with a kernel of `(positions, window entries, filters)`.
+        **kwargs: The base layer's arguments, such as `name` and `dtype`.
+
+    Example:
+
+    ```python
+    layer = mcn.LocallyConnected2D(16, (3, 3))
+    assert layer(keras.Input((8, 8, 3))).shape == (None, 6, 6, 16)
+    assert layer.kernel.shape == (36, 27, 16)
+    ```
     """
 
     rank = 2

@@ -5,12 +5,12 @@ oneDNN's kernel gradient runs far below the machine's rate when each row of outp
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 from keras import ops
 
 from mcn_keras.layers.geometry import strided_size
+from mcn_keras.layers.types import Tensor
 
 MAX_OUTPUT_POSITIONS = 16
 
@@ -23,7 +23,10 @@ def is_faster(size: tuple[int, ...], strides: tuple[int, ...], filters: int) -> 
 
 @functools.cache
 def _picker(
-    size: tuple[int, ...], kernel_size: tuple[int, ...], strides: tuple[int, ...], before: tuple
+    size: tuple[int, ...],
+    kernel_size: tuple[int, ...],
+    strides: tuple[int, ...],
+    before: tuple[int, ...],
 ) -> np.ndarray:
     """A row for each tap of each output position, with a 1 at the input position that it reads."""
     starts = np.array(list(np.ndindex(*strided_size(size, strides)))) * strides - before
@@ -32,7 +35,9 @@ def _picker(
     return (reads.reshape(-1, 1, len(size)) == positions).all(axis=-1).astype("float32")
 
 
-def patch_convolve(x: Any, kernel: Any, strides: tuple[int, ...], before: tuple[int, ...]) -> Any:
+def patch_convolve(
+    x: Tensor, kernel: Tensor, strides: tuple[int, ...], before: tuple[int, ...]
+) -> Tensor:
     """`before` is the padding at the start of each axis."""
     *kernel_size, channels, filters = kernel.shape
     size, weights = tuple(x.shape[1:-1]), ops.reshape(kernel, (-1, filters))

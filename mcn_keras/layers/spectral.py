@@ -8,10 +8,12 @@ saves as much, but is too badly conditioned for bfloat16; the Fourier basis is o
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from keras import ops
+
+from mcn_keras.layers.types import Tensor
 
 MAX_POSITIONS = 256
 MAX_TRANSFORMED_WEIGHTS = 2**27
@@ -70,7 +72,7 @@ def transforms(size: tuple[int, ...], kernel_size: tuple[int, ...]) -> Transform
     return Transforms(inputs, kernels, outputs.T)
 
 
-def spectral_convolve(x: Any, kernel: Any) -> Any:
+def spectral_convolve(x: Tensor, kernel: Tensor) -> Tensor:
     *kernel_size, channels, filters = kernel.shape
     size = tuple(x.shape[1:-1])
     to_x, to_kernel, to_y = (ops.array(t, x.dtype) for t in transforms(size, tuple(kernel_size)))

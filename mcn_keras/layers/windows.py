@@ -3,7 +3,7 @@
 import numpy as np
 from keras import ops
 
-from mcn_keras.layers.convolution import Tensor
+from mcn_keras.layers.types import Tensor
 
 
 def apply_to_windows(x: Tensor, windows: np.ndarray, kernel: Tensor) -> Tensor:

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import keras
 from keras import KerasTensor, layers
 
-from mcn_keras.graph.copier import Config, Copier
+from mcn_keras.graph.copier import Copier
 from mcn_keras.graph.names import HEAD_PREFIX, PREDICTIONS, in_head
 from mcn_keras.graph.outputs import check_single_path, class_names_of, open_activation
 from mcn_keras.graph.taps import Tap, TapFinder, Tensors
 from mcn_keras.graph.trace import Call, tensors_in, trace
 from mcn_keras.layers.geometry import positive_int
+from mcn_keras.layers.types import Activation, Config
 from mcn_keras.models import heads
 from mcn_keras.models.files import ModelOrPath, load_model
 from mcn_keras.models.heads import Taps
@@ -28,7 +28,7 @@ def append_mcn(
     *,
     filters: int | None = None,
     class_names: Sequence[str] | None = None,
-    classifier_activation: Any = "softmax",
+    classifier_activation: Activation = "softmax",
     style: BlockStyle = USUAL,
 ) -> keras.Model:
     """A copy of a Functional or Sequential model with an MCN head. It takes the same inputs.
@@ -95,6 +95,7 @@ def grow(
     Example:
 
     ```python
+    model, x = mcn.create_model("mcn_small"), np.full((1, 32, 32, 3), 128.0)
     deeper = mcn.grow(model)
     assert np.array_equal(deeper(x), model(x))
     ```
@@ -148,7 +149,7 @@ class Surgery:
         names: Sequence[str] | None,
         head: Callable[[Taps], KerasTensor],
         classes: int,
-        activation: Any,
+        activation: Activation,
         class_names: Sequence[str] | None,
     ) -> keras.Model:
         tensors = self._taps(names, self.finder.features_behind(self.output))

@@ -27,7 +27,22 @@ CARDINALITY = 8
 
 
 def VGG19(head: str | None = None, **options: Unpack[ModelOptions]) -> keras.Model:
-    """VGG19 with batch normalisation. `head` is `None`, `"conv"` or `"mcn"`."""
+    """Builds VGG19 with batch normalisation.
+
+    Args:
+        head: `None` for the backbone alone, `"conv"` to add two convolutions, or `"mcn"` to add
+            two MCN blocks.
+        **options: As for `create_model`.
+
+    Returns:
+        An uncompiled `keras.Model`.
+
+    Example:
+
+    ```python
+    model = mcn.models.VGG19("mcn", width=0.25)
+    ```
+    """
 
     def body(images: KerasTensor, width: float, style: BlockStyle) -> KerasTensor:
         x = _paper_top(head, _vgg19_stages(normalize(images), width), width, style)
@@ -40,10 +55,24 @@ def VGG19(head: str | None = None, **options: Unpack[ModelOptions]) -> keras.Mod
 def ResNet18(
     head: str | None = None, *, stem: str | None = None, **options: Unpack[ModelOptions]
 ) -> keras.Model:
-    """ResNet18. `head` is `None`, `"conv"` or `"mcn"`.
+    """Builds ResNet18.
 
-    `stem` is `"cifar"`, the paper's 3x3 stem, or `"imagenet"`, which shrinks images four times
-    and takes the head of `append_mcn` in place of the paper's. Default: that of `weights`.
+    Args:
+        head: `None` for the backbone alone, `"conv"` to add two convolutions, or `"mcn"` to add
+            two MCN blocks.
+        stem: `"cifar"`, the paper's 3x3 stem, or `"imagenet"`, which shrinks images four times
+            and takes the head of `append_mcn` in place of the paper's. Default: that of `weights`,
+            or else `"cifar"`.
+        **options: As for `create_model`.
+
+    Returns:
+        An uncompiled `keras.Model`.
+
+    Example:
+
+    ```python
+    model = mcn.models.ResNet18("mcn", stem="imagenet", input_shape=(128, 128, 3))
+    ```
     """
     name, weights = _name("resnet18", head), options.get("weights")
     if weights and not is_weights_file(weights):
@@ -73,7 +102,22 @@ def ResNet18(
 
 
 def ResNeXt29(head: str | None = None, **options: Unpack[ModelOptions]) -> keras.Model:
-    """ResNeXt29 8x64d. `head` is `None`, `"conv"` or `"mcn"`."""
+    """Builds ResNeXt29 8x64d.
+
+    Args:
+        head: `None` for the backbone alone, `"conv"` to add two convolutions, or `"mcn"` to add
+            two MCN blocks.
+        **options: As for `create_model`.
+
+    Returns:
+        An uncompiled `keras.Model`.
+
+    Example:
+
+    ```python
+    model = mcn.models.ResNeXt29("mcn", width=0.25)
+    ```
+    """
 
     def body(images: KerasTensor, width: float, style: BlockStyle) -> KerasTensor:
         return _paper_top(

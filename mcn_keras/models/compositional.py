@@ -3,7 +3,6 @@
 import bisect
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import keras
 from keras import layers
@@ -11,32 +10,68 @@ from keras import layers
 from mcn_keras.graph.counting import count_parameters
 from mcn_keras.layers import GraphLevel, MCNBlock
 from mcn_keras.layers.geometry import positive_int
+from mcn_keras.layers.types import Activation
 from mcn_keras.models.dag import DAG, Source
 
 MAX_MATCHED_PARAMETERS = 10**7
 
 
-def ShallowNetwork(inputs: int, units: int, activation: Any = "relu") -> keras.Model:
-    """One hidden layer. It is a graph of one node, and starts as the other networks' nodes do."""
+def ShallowNetwork(inputs: int, units: int, activation: Activation = "relu") -> keras.Model:
+    """Builds a network with one hidden layer.
+
+    It is a graph of one node, and starts as the other networks' nodes do.
+
+    Args:
+        inputs: The number of inputs.
+        units: The number of hidden units.
+        activation: That of the units, such as `"relu"` or `"softplus"`.
+
+    Returns:
+        An uncompiled `keras.Model` from `(batch, inputs)` to `(batch, 1)`.
+
+    Example:
+
+    ```python
+    model = mcn.models.ShallowNetwork(inputs=8, units=100)
+    ```
+    """
     graph = DAG({"h": range(positive_int("inputs", inputs))})
     return DAGNetwork(graph, units, activation, name="shallow")
 
 
 def TreeNetwork(
-    inputs: int, units: int, activation: Any = "relu", shared: bool = False
+    inputs: int, units: int, activation: Activation = "relu", shared: bool = False
 ) -> keras.Model:
-    """`DAGNetwork` on a binary tree of neighbouring inputs."""
+    """Builds a `DAGNetwork` on a binary tree of neighbouring inputs.
+
+    Args:
+        inputs: The number of inputs, at least 2.
+        units: The hidden units of each node.
+        activation: That of the units, such as `"relu"` or `"softplus"`.
+        shared: Whether the nodes of a level have the same weights.
+
+    Returns:
+        An uncompiled `keras.Model` from `(batch, inputs)` to `(batch, 1)`.
+
+    Example:
+
+    ```python
+    model = mcn.models.TreeNetwork(inputs=8, units=10, shared=True)
+    ```
+    """
     return DAGNetwork(DAG.tree(inputs), units, activation, shared, name="tree")
 
 
 def DAGNetwork(
     graph: DAG | Mapping[str, Sequence[Source]],
     units: int,
-    activation: Any = "relu",
+    activation: Activation = "relu",
     shared: bool = False,
     name: str = "dag",
 ) -> keras.Model:
-    """A shallow network with one output for each node of a graph, and a layer for each level.
+    """Builds a shallow network with one output for each node of a graph.
+
+    Each level of the graph is one layer.
 
     Args:
         graph: A `DAG`, or the mapping that makes one.
@@ -44,6 +79,15 @@ def DAGNetwork(
         activation: That of the units, such as `"relu"` or `"softplus"`.
         shared: Whether the nodes of a level have the same weights.
         name: The model's name.
+
+    Returns:
+        An uncompiled `keras.Model` from `(batch, inputs)` to `(batch, 1)`.
+
+    Example:
+
+    ```python
+    model = mcn.models.DAGNetwork({"left": [0, 1], "top": ["left", 2]}, units=10)
+    ```
     """
     graph = graph if isinstance(graph, DAG) else DAG(graph)
     tensors = [keras.Input((graph.inputs,), name="x")]
@@ -60,7 +104,22 @@ def DAGNetwork(
 
 
 def DenseMCN(inputs: int, units: int, blocks: int = 2) -> keras.Model:
-    """Blocks of Equation 2 alone, each with `units` maxima and half as many linear outputs."""
+    """Builds blocks of Equation 2 alone, without normalisation, and a dense output layer.
+
+    Args:
+        inputs: The number of inputs.
+        units: Each block's maxima. It has half as many linear outputs, rounded up.
+        blocks: The number of blocks.
+
+    Returns:
+        An uncompiled `keras.Model` from `(batch, inputs)` to `(batch, 1)`.
+
+    Example:
+
+    ```python
+    model = mcn.models.DenseMCN(inputs=8, units=16, blocks=3)
+    ```
+    """
     x = skip = x0 = keras.Input((positive_int("inputs", inputs),), name="x")
     linear = (positive_int("units", units) + 1) // 2
     for number in range(1, positive_int("blocks", blocks) + 1):
@@ -70,7 +129,22 @@ def DenseMCN(inputs: int, units: int, blocks: int = 2) -> keras.Model:
 
 
 def match_parameters(build: Callable[[int], keras.Model], target: int | keras.Model) -> keras.Model:
-    """`build(units)`, at the units that come nearest to a number of parameters, or to a model's."""
+    """Builds a network at the size that comes nearest to a number of parameters.
+
+    Args:
+        build: A function from `units` to a model, which must gain parameters as `units` grows.
+        target: The number of parameters, or a model whose number to match.
+
+    Returns:
+        `build(units)`, for the nearest `units`.
+
+    Example:
+
+    ```python
+    tree = mcn.models.TreeNetwork(8, units=10)
+    shallow = mcn.models.match_parameters(lambda units: mcn.models.ShallowNetwork(8, units), tree)
+    ```
+    """
     wanted = count_parameters(target.weights) if isinstance(target, keras.Model) else target
     if positive_int("target", wanted) > MAX_MATCHED_PARAMETERS:
         raise ValueError(f"`target` must be at most {MAX_MATCHED_PARAMETERS:,}, not {wanted:,}.")

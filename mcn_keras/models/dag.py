@@ -11,12 +11,20 @@ MAX_EDGES, MAX_LEVELS = 100_000, 200
 
 
 class DAG:
-    """Named nodes, and what each reads: inputs by their number from 0, and other nodes by name.
+    """A graph of named nodes, each of which reads inputs and other nodes.
 
     Every input and node must lead to one output. `levels` lists the nodes by their longest path
     from the inputs.
 
-    Example: `DAG({"left": [0, 1], "right": [2, 3], "top": ["left", "right"]})`
+    Args:
+        nodes: What each node reads: inputs by their number from 0, and other nodes by name.
+
+    Example:
+
+    ```python
+    graph = mcn.models.DAG({"left": [0, 1], "right": [2, 3], "top": ["left", "right"]})
+    assert graph.levels == [["left", "right"], ["top"]]
+    ```
     """
 
     def __init__(self, nodes: Mapping[str, Sequence[Source]]) -> None:

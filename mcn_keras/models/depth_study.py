@@ -25,7 +25,21 @@ LINEAR_FILTERS, MAX_FILTERS = 128, 256
 
 
 def MCN(depth: int = 8, **options: Unpack[ModelOptions]) -> keras.Model:
-    """Three stages of convolutions and two of MCN blocks, with `depth` weight layers in all."""
+    """Builds three stages of convolutions and two of MCN blocks.
+
+    Args:
+        depth: The number of weight layers in all, from 6 to 11.
+        **options: As for `create_model`.
+
+    Returns:
+        An uncompiled `keras.Model`.
+
+    Example:
+
+    ```python
+    model = mcn.models.MCN(depth=6, classes=100)
+    ```
+    """
     layer_counts = _layer_counts(depth)
 
     def body(images: KerasTensor, width: float, style: BlockStyle) -> KerasTensor:
@@ -45,7 +59,23 @@ def MCN(depth: int = 8, **options: Unpack[ModelOptions]) -> keras.Model:
 
 
 def Baseline(depth: int = 8, **options: Unpack[ModelOptions]) -> keras.Model:
-    """`MCN(depth)` with convolutions for its blocks, wide enough to have as many parameters."""
+    """Builds `MCN(depth)` with convolutions in place of its blocks.
+
+    They are wide enough to have as many parameters.
+
+    Args:
+        depth: The number of weight layers in all, from 6 to 11.
+        **options: As for `create_model`.
+
+    Returns:
+        An uncompiled `keras.Model`.
+
+    Example:
+
+    ```python
+    control = mcn.models.Baseline(depth=6, classes=100)
+    ```
+    """
     layer_counts = _layer_counts(depth)
 
     def body(images: KerasTensor, width: float, style: BlockStyle) -> KerasTensor:

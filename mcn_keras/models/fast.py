@@ -30,12 +30,38 @@ FEATURE_SCALE = 1 / 8
 
 
 def MCNSmall(**options: Unpack[ModelOptions]) -> keras.Model:
-    """Stages of 32, 96 and 192 channels."""
+    """Builds `mcn_small`, which has stages of 32, 96 and 192 channels.
+
+    Args:
+        **options: As for `create_model`.
+
+    Returns:
+        An uncompiled `keras.Model`.
+
+    Example:
+
+    ```python
+    model = mcn.models.MCNSmall(class_names=["cat", "dog"], input_shape=(64, 64, 3))
+    ```
+    """
     return assemble(partial(_body, (32, 96, 192), "relu"), "mcn_small", **options)
 
 
 def MCNFast(**options: Unpack[ModelOptions]) -> keras.Model:
-    """Stages of 64, 192 and 256 channels."""
+    """Builds `mcn_fast`, which has stages of 64, 192 and 256 channels.
+
+    Args:
+        **options: As for `create_model`.
+
+    Returns:
+        An uncompiled `keras.Model`.
+
+    Example:
+
+    ```python
+    model = mcn.models.MCNFast(classes=100)
+    ```
+    """
     return assemble(partial(_body, (64, 192, 256), "silu"), "mcn_fast", **options)
 
 

@@ -5,7 +5,6 @@ Every layer made here is named `head_*`, which is how a head is told from its ba
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from keras import KerasTensor, layers
 
@@ -13,6 +12,7 @@ from mcn_keras.graph.names import HEAD_PREFIX, LOGITS, OUTPUT_UNITS, POOL, PREDI
 from mcn_keras.graph.taps import Tap
 from mcn_keras.layers import BatchNorm, MCNBlock, NamedClasses
 from mcn_keras.layers.geometry import positive_int
+from mcn_keras.layers.types import Activation, Config
 from mcn_keras.models.parts import conv, conv_norm_relu, he_initializer, norm_relu
 from mcn_keras.models.style import BlockStyle
 
@@ -26,7 +26,9 @@ type Taps = tuple[Tap, Tap, Tap]
 """`x`, `skip` and `x0`, in the order of a block's inputs."""
 
 
-def wired_block(taps: Taps, name: str, style: BlockStyle, strides: int = 1, **options: Any) -> Tap:
+def wired_block(
+    taps: Taps, name: str, style: BlockStyle, strides: int = 1, **options: object
+) -> Tap:
     """An MCN block whose strides come from its taps, so that image sizes may be unknown."""
     x, skip, x0 = style.inputs(*taps)
     stride = x.stride * strides
@@ -41,9 +43,7 @@ def wired_block(taps: Taps, name: str, style: BlockStyle, strides: int = 1, **op
     return Tap(block([x.tensor, skip.tensor, x0.tensor]), stride)
 
 
-def _blocks(
-    taps: Taps, forms: Sequence[dict[str, Any]], prefix: str, style: BlockStyle
-) -> KerasTensor:
+def _blocks(taps: Taps, forms: Sequence[Config], prefix: str, style: BlockStyle) -> KerasTensor:
     """A block for each form. Each takes the previous block's input as its `skip`."""
     x, skip, x0 = taps
     for number, form in enumerate(forms, start=1):
@@ -140,14 +140,16 @@ def global_pool(x: KerasTensor, pooling: str = "avg") -> KerasTensor:
 
 
 def classifier(
-    features: KerasTensor, classes: int, activation: Any, names: Sequence[str] | None = None
+    features: KerasTensor, classes: int, activation: Activation, names: Sequence[str] | None = None
 ) -> KerasTensor:
     """A dense layer and its activation, in float32 under any policy."""
     logits = layers.Dense(classes, dtype="float32", name=LOGITS)(features)
     return predictions(logits, activation, names)
 
 
-def predictions(logits: KerasTensor, activation: Any, names: Sequence[str] | None) -> KerasTensor:
+def predictions(
+    logits: KerasTensor, activation: Activation, names: Sequence[str] | None
+) -> KerasTensor:
     options = {"activation": activation, "dtype": "float32", "name": PREDICTIONS}
     return (NamedClasses(names, **options) if names else layers.Activation(**options))(logits)
 

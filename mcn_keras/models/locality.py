@@ -20,7 +20,22 @@ MAPS, UNITS = (16, 32, 64, 128), 512
 
 
 def Locality(kind: str = "unshared", **options: Unpack[ModelOptions]) -> keras.Model:
-    """`kind` is `"shared"`, `"unshared"`, `"dense2"` or `"dense5"`."""
+    """Builds one of the networks of Figure 6 in Poggio et al. (2017).
+
+    Args:
+        kind: `"shared"` for four strided convolutions, `"unshared"` for four locally connected
+            layers, `"dense2"` for one hidden dense layer, or `"dense5"` for four.
+        **options: As for `create_model`. The input's size must be known.
+
+    Returns:
+        An uncompiled `keras.Model`.
+
+    Example:
+
+    ```python
+    model = mcn.models.Locality("unshared", input_shape=(28, 28, 1))
+    ```
+    """
     if kind not in KINDS:
         raise ValueError(f"`kind` must be one of {list(KINDS)}. Received: {kind=}")
 

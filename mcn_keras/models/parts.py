@@ -1,7 +1,5 @@
 """Pieces that several architectures share."""
 
-from typing import Any
-
 import keras
 import numpy as np
 from keras import KerasTensor, layers
@@ -18,7 +16,9 @@ def he_initializer() -> keras.initializers.Initializer:
     return keras.initializers.VarianceScaling(2.0, "fan_out", "uniform")
 
 
-def normalize(images: KerasTensor, mean: Any = 120.0, spread: Any = 64.0) -> KerasTensor:
+def normalize(
+    images: KerasTensor, mean: float | np.ndarray = 120.0, spread: float | np.ndarray = 64.0
+) -> KerasTensor:
     """Centres 0-255 pixels. The defaults suit photographs in general."""
     scale, offset = np.divide(1, spread).tolist(), np.divide(-mean, spread).tolist()
     return layers.Rescaling(scale, offset, name="scale")(images)

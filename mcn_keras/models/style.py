@@ -1,24 +1,32 @@
 """Changes to how a model's MCN blocks are laid out, the same for every family."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from mcn_keras.layers.geometry import positive_int
+from mcn_keras.layers.types import Config
 
 MAX_BLOCKS = 64
 
 
 @dataclass(frozen=True)
 class BlockStyle:
-    """`None` keeps the model's own choice.
+    """Changes to how a model's MCN blocks are laid out.
 
-    Attributes:
+    A field that is `None` keeps the model's own choice.
+
+    Args:
         blocks: The blocks in the head, or in each stage that has any.
         max_share: The share of a block's channels that its maximum gives; `L` gives the rest.
         taps: The maps that a block reads: 1 for `x` alone, 2 to add `skip`, 3 to add `x0`. A
             `_conv` model takes 3, and then has the taps and the size of the `_mcn` one.
         kernel_size: The kernel of `L` and `W`.
         gamma_scale: Where `alpha` and `beta` start. 0 leaves out the `exp` branch.
+
+    Example:
+
+    ```python
+    model = mcn.create_model("mcn_small", style=mcn.BlockStyle(blocks=2, max_share=0.5))
+    ```
     """
 
     blocks: int | None = None
@@ -40,9 +48,9 @@ class BlockStyle:
         taps = self.taps or usual
         return x, (x, skip, skip)[taps - 1], (x, skip, x0)[taps - 1]
 
-    def options(self, usual: dict[str, Any]) -> dict[str, Any]:
+    def options(self, usual: Config) -> Config:
         """`MCNBlock`'s arguments, given the model's own."""
-        changes: dict[str, Any] = {}
+        changes: Config = {}
         if self.max_share:
             filters = usual["linear_filters"] + usual["max_filters"]
             lower = min(max(round(filters * self.max_share), 1), filters - 1)

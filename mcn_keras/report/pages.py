@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 
@@ -25,7 +25,7 @@ class Section(NamedTuple):
     y_label: str = ""
 
 
-def render(template: str, **values: Any) -> bytes:
+def render(template: str, **values: object) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("mcn_keras.report", "."),
         autoescape=True,
@@ -37,7 +37,7 @@ def render(template: str, **values: Any) -> bytes:
 
 
 def write_experiment(
-    path: Path, title: str, scale: str, sections: Sequence[Section], records: Sequence[Any]
+    path: Path, title: str, scale: str, sections: Sequence[Section], records: Sequence[object]
 ) -> None:
     pictures = [
         x.plots and plots.svg_address(plots.line_plots(x.plots, x.y_label)) for x in sections

@@ -7,16 +7,17 @@ takes the values to `keep`, which ride through `L`, and returns them again.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from mcn_keras.layers import MCNBlock
 from mcn_keras.layers.geometry import positive_int
+from mcn_keras.layers.types import Config
 
-type Values = Any
+type Values = sparse.csr_array
 # Later steps are below the resolution of float32.
 MAX_STEPS = 12
 # What float32 may add to a square, or to one value of at most 1.
@@ -27,14 +28,14 @@ def stack(parts: Sequence[Values]) -> Values:
     return sparse.vstack(parts, format="csr")
 
 
-def mix(weights: Any, values: Values) -> Values:
+def mix(weights: ArrayLike | sparse.sparray, values: Values) -> Values:
     """A value for each row of `weights`."""
     return (
         sparse.csr_array(weights if sparse.issparse(weights) else np.atleast_2d(weights)) @ values
     )
 
 
-def plus(values: Values, constant: Any) -> Values:
+def plus(values: Values, constant: ArrayLike) -> Values:
     rows = np.arange(values.shape[0])
     entries = np.broadcast_to(np.asarray(constant, float), rows.shape)
     return values + sparse.csr_array((entries, (rows, 0 * rows)), values.shape)
@@ -121,7 +122,7 @@ class Circuit:
 
     def model(self, y: Values, error_bound: float, name: str) -> keras.Model:
         x = inputs = keras.Input((self.inputs.shape[0],), name="x")
-        options: dict[str, Any] = {"kernel_initializer": "zeros", "dtype": "float32"}
+        options: Config = {"kernel_initializer": "zeros", "dtype": "float32"}
         for number, operators in enumerate(self._blocks, start=1):
             sizes = operators["L"].shape[0], operators["W"].shape[0]
             block = MCNBlock(

@@ -1,7 +1,6 @@
 """Theorem 3 and Corollary 3.1. The paper leaves their constants open: they bound nothing."""
 
 import math
-from typing import Any
 
 import keras
 import numpy as np
@@ -26,6 +25,19 @@ def covering_number(model: ModelOrPath, delta: float = 0.1) -> OrderOfMagnitude:
 
     It counts the model's blocks alone: `l` of them, at most `w` wide, with `s` non-zero parameters.
     For the paper's `W + L`, whose shapes differ, it takes the norm of the two stacked.
+
+    Args:
+        model: A model with MCN blocks, a `.keras` file or a run folder.
+        delta: The balls' radius, above 0 and at most 1.
+
+    Returns:
+        A float that prints as `O(...)`. The paper leaves the constant open, so it bounds nothing.
+
+    Example:
+
+    ```python
+    print(mcn.theory.covering_number(mcn.models.DenseMCN(inputs=4, units=4)))
+    ```
     """
     if not 0 < delta <= 1:
         raise ValueError(f"`delta` must be above 0 and at most 1. Received: {delta=}")
@@ -37,7 +49,22 @@ def covering_number(model: ModelOrPath, delta: float = 0.1) -> OrderOfMagnitude:
 
 
 def estimation_term(model: ModelOrPath, samples: int) -> OrderOfMagnitude:
-    """Corollary 3.1's `s l^2 ln(w n) / n`: what a finite sample adds to the squared error."""
+    """Corollary 3.1's `s l^2 ln(w n) / n`: what a finite sample adds to the squared error.
+
+    Args:
+        model: A model with MCN blocks, a `.keras` file or a run folder. `s`, `l` and `w` are as
+            for `covering_number`.
+        samples: `n`, the number of training samples.
+
+    Returns:
+        A float that prints as `O(...)`. The paper leaves the constant open, so it bounds nothing.
+
+    Example:
+
+    ```python
+    print(mcn.theory.estimation_term(mcn.models.DenseMCN(inputs=4, units=4), samples=500))
+    ```
+    """
     blocks, size, width = _blocks_of(model)
     logarithm = math.log(width * positive_int("samples", samples))
     return OrderOfMagnitude(size * len(blocks) ** 2 * logarithm / samples)
@@ -54,7 +81,7 @@ def _blocks_of(model: ModelOrPath) -> tuple[list[MCNBlock], int, int]:
 
 def _norm(block: MCNBlock) -> float:
     """The largest l1 operator norm: the most that one input sends out, over all taps."""
-    found: dict[str, Any] = block.get_operators()
+    found = block.get_operators()
     kernels = [np.concatenate([found["L"], found["W"]], axis=-1), found["A"], found.get("A_tilde")]
     return max(
         float(np.abs(kernel).sum(axis=-1).reshape(-1, kernel.shape[-2]).sum(axis=0).max())

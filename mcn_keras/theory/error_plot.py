@@ -1,7 +1,7 @@
 """The constructions' error against their size."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
@@ -12,6 +12,9 @@ from mcn_keras.report.plots import Plot, line_plots
 from mcn_keras.theory import constructions
 from mcn_keras.theory.fourier_series import fourier
 from mcn_keras.theory.targets import Function, Target
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 POINTS = 20_000
 
@@ -35,8 +38,21 @@ CASES: dict[str, tuple[Function, Callable[[int], keras.Model]]] = {
 
 
 @exact_products()
-def plot_errors(steps: Iterable[int] = (2, 4, 6, 8, 10)) -> Any:
-    """A Matplotlib figure of each construction's bound, and its largest error on random points."""
+def plot_errors(steps: Iterable[int] = (2, 4, 6, 8, 10)) -> "Figure":
+    """Plots each construction's bound, and its largest error on random points.
+
+    Args:
+        steps: The values of `steps` to build each construction with.
+
+    Returns:
+        A Matplotlib figure, with a panel for each construction.
+
+    Example:
+
+    ```python
+    mcn.theory.plot_errors(steps=(1, 2)).savefig("errors.png")
+    ```
+    """
     plots, steps = [], list(steps)
     for title, (function, build) in CASES.items():
         lines: dict[str, list[tuple[float, float, float]]] = {"stated bound": [], "measured": []}

@@ -33,6 +33,17 @@ def fourier(function: Function, inputs: int = 1, order: int = 4, steps: int = ST
         inputs: 1, 2 or 3.
         order: The paper's `N`, the largest product of frequencies: at most 32, 16 or 8.
         steps: As for `square`.
+
+    Returns:
+        A float32 model from `(batch, inputs)` to `(batch, 1)`, with those three attributes.
+
+    Example:
+
+    ```python
+    model = mcn.theory.fourier(lambda x: np.exp(np.cos(np.pi * x[:, 0])), order=3, steps=4)
+    y = model.predict(np.array([[0.5]]), verbose=0)
+    assert abs(y.item() - 1) <= model.error_bound
+    ```
     """
     if positive_int("inputs", inputs) > len(MAX_ORDER):
         raise ValueError(f"`inputs` must be 1, 2 or 3. Received: {inputs=}")

@@ -5,18 +5,21 @@ only on a bounded domain.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import keras
 import numpy as np
 from keras import activations, layers
+from numpy.typing import ArrayLike
 
 from mcn_keras.graph.affine import affine_of
 from mcn_keras.graph.copier import without_activation
 from mcn_keras.graph.folding import simplify
 from mcn_keras.graph.precision import exact_products, float32_policy
 from mcn_keras.graph.trace import Call, tensors_in, trace
+from mcn_keras.layers.types import Nonlinearity, Tensor
 from mcn_keras.models.files import ModelOrPath, load_model
 
 # Each activation's steepest slope; and for those with a dip, its depth.
@@ -56,15 +59,25 @@ class _Reach:
             raise OverflowError
 
 
-def lipschitz_bound(model: ModelOrPath, low: Any = -1.0, high: Any = 1.0) -> float:
-    """An `L` with `max|f(x) - f(y)| <= L * max|x - y|` for all inputs between `low` and `high`.
+def lipschitz_bound(model: ModelOrPath, low: ArrayLike = -1.0, high: ArrayLike = 1.0) -> float:
+    """Bounds how fast a model's output can change with its input.
 
-    It is for inference, and loosens quickly with depth; past float32's range it is `inf`.
+    The bound is for inference, and loosens quickly with depth.
 
     Args:
         model: Blocks, and the usual layers around them, with one input of known size.
         low: The lower corner of the domain: a number, or an array shaped like one input.
         high: The upper corner.
+
+    Returns:
+        An `L` with `max|f(x) - f(y)| <= L * max|x - y|` for all inputs between `low` and `high`.
+        Past float32's range it is `inf`.
+
+    Example:
+
+    ```python
+    bound = mcn.theory.lipschitz_bound(mcn.models.DenseMCN(inputs=4, units=4), low=0, high=1)
+    ```
     """
     graph = trace(simplify(load_model(model)))
     first, *others = tensors_in(graph.input)
@@ -85,7 +98,7 @@ def lipschitz_bound(model: ModelOrPath, low: Any = -1.0, high: Any = 1.0) -> flo
     return MARGIN * max(float(output.slope.max()) for output in keras.tree.flatten(outputs))
 
 
-def steepest_slope(activation: Any, negative_slope: float = 0.2) -> float:
+def steepest_slope(activation: Nonlinearity, negative_slope: float = 0.2) -> float:
     if activation is activations.leaky_relu:
         return max(negative_slope, 1)
     if activation not in SLOPES:
@@ -94,18 +107,18 @@ def steepest_slope(activation: Any, negative_slope: float = 0.2) -> float:
     return SLOPES[activation]
 
 
-def _run(layer: Any, *args: Any, **kwargs: Any) -> np.ndarray:
-    def as_tensor(item: Any) -> Any:
+def _run(layer: Callable[..., Tensor], *args: object, **kwargs: object) -> np.ndarray:
+    def as_tensor(item: object) -> object:
         return keras.ops.convert_to_tensor(item) if isinstance(item, np.ndarray) else item
 
     return keras.ops.convert_to_numpy(layer(*keras.tree.map_structure(as_tensor, args), **kwargs))
 
 
-def _step(call: Call, *args: Any, **kwargs: Any) -> _Reach:
+def _step(call: Call, *args: Any, **kwargs: object) -> _Reach:
     layer, x, name = call.operation, args[0], type(call.operation).__name__
     is_stock = type(layer).__module__.startswith("keras.")
 
-    def through(part: str, operation: Any = layer) -> np.ndarray:
+    def through(part: str, operation: keras.Operation = layer) -> np.ndarray:
         return _run(
             operation, *keras.tree.map_structure(lambda x: getattr(x, part, x), args), **kwargs
         )
@@ -144,7 +157,7 @@ def _only_rises(call: Call) -> bool:
     return len(call.inputs) == 1 and (name in ("Take", "GetItem") or is_zero_padding)
 
 
-def _linear(layer: Any, x: _Reach) -> _Reach:
+def _linear(layer: layers.Layer, x: _Reach) -> _Reach:
     copy = without_activation(layer, x.low.shape)
     kernel, *bias = layer.get_weights()
     middle = _run(copy, (x.low + x.high) / 2)
@@ -153,7 +166,7 @@ def _linear(layer: Any, x: _Reach) -> _Reach:
     return _Reach(middle - radius, middle + radius, _run(copy, x.slope))
 
 
-def _activated(activation: Any, x: _Reach) -> _Reach:
+def _activated(activation: Nonlinearity, x: _Reach) -> _Reach:
     if activation is activations.softmax:
         # A row of its Jacobian sums to 2 p (1 - p) in absolute value.
         slope = np.broadcast_to(x.slope.max() / 2, x.slope.shape).astype("float32")

@@ -1,15 +1,18 @@
 """Theorem 9: at a local minimum, the squared loss is that of a linear regression."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
+from numpy.typing import ArrayLike
 
 from mcn_keras.graph.counting import count_parameters
 from mcn_keras.graph.precision import computing_in, exact_products
 from mcn_keras.graph.trace import Call, Graph, trace
 from mcn_keras.layers import GraphLevel, MCNBlock
+from mcn_keras.layers.types import Tensor
 from mcn_keras.models.files import ModelOrPath, load_model
 
 MAX_ENTRIES = 50_000_000
@@ -33,8 +36,27 @@ class Projection(NamedTuple):
     residual_with_features: float
 
 
-def projection_residual(model: ModelOrPath, x: Any, y: Any) -> Projection:
-    """For a small network on vectors that ends in a linear `Dense` or a `GraphLevel`."""
+def projection_residual(model: ModelOrPath, x: ArrayLike, y: ArrayLike) -> Projection:
+    """Compares a network's squared loss with that of Theorem 9's linear regression.
+
+    Args:
+        model: A small network on vectors that ends in a linear `Dense` or a `GraphLevel`.
+        x: The inputs, a row for each sample.
+        y: Their targets.
+
+    Returns:
+        A `Projection`: the `loss`, the `residual` that is left after projecting the targets on the
+        Jacobian's span, and the `residual_with_features`, which adds the blocks' outputs to that
+        span. The first two are equal where the gradient is zero.
+
+    Example:
+
+    ```python
+    x, y = mcn.theory.targets.figure4().sample(200)
+    found = mcn.theory.projection_residual(mcn.models.DenseMCN(inputs=4, units=4), x, y)
+    assert found.residual <= found.loss
+    ```
+    """
     network = load_model(model)
     graph = trace(network)
     last = graph.calls[-1].operation
@@ -97,7 +119,7 @@ def _jacobian(model: keras.Model, x: np.ndarray) -> np.ndarray:
     weights = [ops.convert_to_tensor(weight.numpy()) for weight in model.trainable_variables]
     fixed = [ops.convert_to_tensor(weight.numpy()) for weight in model.non_trainable_variables]
 
-    def answer(values: Any, sample: Any) -> Any:
+    def answer(values: Sequence[Tensor], sample: Tensor) -> Tensor:
         return model.stateless_call(values, fixed, sample[None], training=False)[0][0]
 
     if keras.backend.backend() == "jax":
@@ -107,14 +129,14 @@ def _jacobian(model: keras.Model, x: np.ndarray) -> np.ndarray:
     elif keras.backend.backend() == "torch":
         import torch
 
-        def of(sample: Any) -> Any:
+        def of(sample: Tensor) -> tuple[Tensor, ...]:
             return torch.autograd.functional.jacobian(lambda *w: answer(w, sample), tuple(weights))
 
         parts = map(torch.stack, zip(*map(of, ops.convert_to_tensor(x)), strict=True))
     else:
         import tensorflow as tf
 
-        def gradients(sample: Any) -> list[Any]:
+        def gradients(sample: tf.Tensor) -> list[tf.Tensor]:
             output = answer(weights, sample)
             rows = [
                 tf.gradients(y, weights, unconnected_gradients="zero") for y in tf.unstack(output)

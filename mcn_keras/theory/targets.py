@@ -2,23 +2,34 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mcn_keras.layers.geometry import positive_int
 from mcn_keras.models.dag import DAG, Source
 
-type Function = Callable[[np.ndarray], Any]
-type Node = Callable[..., Any]
+type Function = Callable[[np.ndarray], ArrayLike]
+type Node = Callable[..., np.ndarray]
 MAX_VALUES = 10**9
 
 
 @dataclass(frozen=True)
 class Target:
-    """A function from `(samples, inputs)` to `(samples,)`.
+    """A function to learn, which can be called or sampled on [-1, 1]^inputs.
 
-    `noise` is the standard deviation of what `sample` adds, as a share of the function's own.
+    Args:
+        function: A function from `(samples, inputs)` to `(samples,)`.
+        inputs: The number of inputs.
+        noise: The standard deviation of what `sample` adds, as a share of the function's own.
+
+    Example:
+
+    ```python
+    target = mcn.theory.Target(lambda x: x[:, 0] * x[:, 1], inputs=2, noise=0.1)
+    x, y = target.sample(100)
+    assert (x.shape, y.shape) == ((100, 2), (100, 1))
+    ```
     """
 
     function: Function
@@ -42,15 +53,15 @@ class Target:
             raise ValueError(f"The graph and the functions must name the same nodes. See {odd}.")
         functions = dict(nodes)
 
-        def function(x: np.ndarray) -> Any:
-            values: dict[Source, Any] = dict(enumerate(x.T))
+        def function(x: np.ndarray) -> np.ndarray:
+            values: dict[Source, np.ndarray] = dict(enumerate(x.T))
             for name in (name for level in dag.levels for name in level):
                 values[name] = functions[name](*(values[source] for source in dag.nodes[name]))
             return values[dag.output]
 
         return cls(function, dag.inputs)
 
-    def __call__(self, x: Any) -> np.ndarray:
+    def __call__(self, x: ArrayLike) -> np.ndarray:
         x = np.asarray(x, float)
         if x.ndim != 2 or x.shape[1] != self.inputs:
             raise ValueError(f"`x` must have shape (samples, {self.inputs}), not {x.shape}.")
@@ -93,7 +104,7 @@ def _tree(*levels: Node) -> Target:
     return Target.from_graph(DAG.tree(2 ** len(levels)), levels)
 
 
-def _relu(x: Any) -> Any:
+def _relu(x: np.ndarray) -> np.ndarray:
     return np.maximum(x, 0)
 
 
@@ -118,7 +129,7 @@ def figure5() -> Target:
 def figure7() -> Target:
     """Eight inputs: cosines, then squares."""
 
-    def squared(x: Any, y: Any) -> Any:
+    def squared(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return 1.1 * (x + y) ** 2 - 1
 
     return _tree(lambda x, y: 0.59 * np.cos(1.5 * np.pi * (x + y)), squared, squared)

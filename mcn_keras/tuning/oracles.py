@@ -38,7 +38,12 @@ def check_tuner(tuner: str) -> None:
 
 
 def make_oracle(
-    tuner: str, space: Any, objective: keras_tuner.Objective, trials: int, epochs: int, seed: int
+    tuner: str,
+    space: keras_tuner.HyperParameters,
+    objective: keras_tuner.Objective,
+    trials: int,
+    epochs: int,
+    seed: int,
 ) -> keras_tuner.Oracle:
     """Hyperband sets its own number of trials, from `epochs`."""
     # keras-tuner takes a seed of 0 for none.
@@ -58,7 +63,7 @@ def run_search(
     """Goes on with the search in `books`. Returns its finished trials in order; a worker, none."""
 
     class Tuner(keras_tuner.Tuner):
-        def run_trial(self, trial: Any, **_: Any) -> Figures:
+        def run_trial(self, trial: keras_tuner.engine.trial.Trial, **_: object) -> Figures:
             try:
                 return score(trial.trial_id, trial.hyperparameters.values)
             except Exception as error:
