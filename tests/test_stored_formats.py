@@ -1,6 +1,7 @@
 """Run folders that released versions wrote. `data/format1` is 8ed8a83's, under Python 3.11.
 
-Both of its folders are the run of `SETTINGS`; the unfinished one got a SIGTERM in its second epoch.
+`finished` and `unfinished` are the run of `SETTINGS`; the latter got a SIGTERM in its second epoch.
+`own`, `grow` and `tune` were stopped too, and the CSV file beside each is that of the whole run.
 """
 
 import json
@@ -54,3 +55,33 @@ def test_an_unfinished_folder_goes_on_to_the_same_result(finished, unfinished, c
     )
     for key in theirs.dtype.names:
         np.testing.assert_allclose(ours[key], theirs[key], 1e-3)
+
+
+@pytest.mark.slow
+def test_an_unfinished_folder_is_found_only_by_its_own_settings(unfinished, monkeypatch, capsys):
+    monkeypatch.chdir(unfinished.parent)
+    Path("runs").mkdir()
+    folder = unfinished.rename("runs/mcn_small-digits")
+    assert mcn.train(saved_model=False, **SETTINGS | {"shift": None}).folder != folder
+    assert "shift was 1 and is now 0" in capsys.readouterr().out
+    assert mcn.train(saved_model=False, **SETTINGS).folder == folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "command", "options"),
+    [
+        ("own", "train", {"epochs": 2, "fine_tune_epochs": 2, "saved_model": False}),
+        ("grow", "train_deeper", {"epochs": 2, "max_blocks": 2, "saved_model": False}),
+        ("tune", "tune", {"epochs": 1, "trials": 2, "width": 0.06}),
+    ],
+)
+def test_the_other_commands_go_on_to_the_same_result(name, command, options, tmp_path, capsys):
+    folder = shutil.copytree(FORMAT1 / name, tmp_path / name)
+    model = "mcn_small" if name == "tune" else FORMAT1 / "mine.keras"
+    getattr(mcn, command)(model, "digits", folder, limit=96, batch_size=16, **options)
+    output = capsys.readouterr().out
+    assert output.count("after 1 epochs") == 2 if name == "tune" else "Resuming" in output
+    files = folder / ("trials.csv" if name == "tune" else "history.csv"), FORMAT1 / f"{name}.csv"
+    ours, theirs = (np.genfromtxt(x, delimiter=",", names=True)["val_loss"] for x in files)
+    np.testing.assert_allclose(ours, theirs, 1e-2)

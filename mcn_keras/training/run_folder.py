@@ -186,7 +186,10 @@ def checkpoint_files(folder: Path) -> list[Path]:
 
 
 def _check_same(folder: Path, stored: Values, config: Values) -> None:
-    _refuse_changes(folder, stored, differences(_identity(stored), _identity(config)))
+    old, new = _identity(stored), _identity(config)
+    # A setting that was found only now is one that the folder's version did not have.
+    known = {*old, *config[RECORD]["given"], *config[RECORD]["fingerprints"]}
+    _refuse_changes(folder, stored, differences(old, {k: x for k, x in new.items() if k in known}))
 
 
 def _refuse_changes(folder: Path, stored: Values, changes: str) -> None:

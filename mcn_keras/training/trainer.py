@@ -274,13 +274,14 @@ def _prepare_growth(job: Job) -> Setup:
         start = own_model(job)
         dataset = relabelled(start.dataset, job)
         network = with_ending(start.network, dataset.task, dataset.class_names)
+        freeze = bool(job.settings.freeze_backbone)
+        grown = grow(network, freeze=freeze, style=job.settings.style())  # What the plan is for.
     if not len(dataset.validation):
         raise ValueError("Growing needs validation data to judge each block by.")
-    found: Values = {"epochs": EPOCHS_A_BLOCK, "label_smoothing": 0.0}
-    found |= {"shift": 0} if job.settings.freeze_backbone or has_frozen_backbone(network) else {}
-    return Setup.of(
-        job, replace(start, dataset=dataset, network=network, found=start.found | found), ""
-    )
+    found: Values = {"epochs": EPOCHS_A_BLOCK, "label_smoothing": 0.0, "freeze_backbone": False}
+    found |= {"shift": 0} if freeze or has_frozen_backbone(network) else {}
+    start = replace(start, dataset=dataset, network=network, found=start.found | found)
+    return replace(Setup.of(job, replace(start, network=grown), family=""), start=start)
 
 
 def _validation_scores(network: keras.Model, dataset: Dataset) -> dict[str, float]:
