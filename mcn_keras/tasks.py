@@ -8,7 +8,6 @@ import keras
 import numpy as np
 from keras import ops
 
-from mcn_keras.graph.copier import Config
 from mcn_keras.graph.outputs import (
     OutputKind,
     as_probabilities,
@@ -16,7 +15,7 @@ from mcn_keras.graph.outputs import (
     is_regression,
     output_kind,
 )
-from mcn_keras.layers.convolution import Tensor
+from mcn_keras.layers.types import Config, Tensor
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -53,7 +53,7 @@ def append_mcn(
     Example:
 
     ```python
-    backbone = keras.applications.MobileNetV2(include_top=False, input_shape=(96, 96, 3))
+    backbone = keras.applications.MobileNetV2((96, 96, 3), include_top=False, weights=None)
     model = mcn.append_mcn(backbone, class_names=["cat", "dog"])
     ```
     """

@@ -3,12 +3,13 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import keras
 from keras import KerasTensor
 
 from mcn_keras.layers import MCNBlock
+from mcn_keras.layers.types import Activation
 from mcn_keras.models import heads
 from mcn_keras.models.style import ALL_TAPS, USUAL, BlockStyle
 from mcn_keras.models.transfer import Trained, Weights, copy_weights, means_imagenet, open_weights
@@ -44,7 +45,7 @@ class ModelOptions(TypedDict, total=False):
     pooling: str | None
     classes: int | None
     class_names: Sequence[str] | None
-    classifier_activation: Any
+    classifier_activation: Activation
     width: float
     style: BlockStyle
     task: str
@@ -63,7 +64,7 @@ def assemble(
     pooling: str | None = None,
     classes: int | None = None,
     class_names: Sequence[str] | None = None,
-    classifier_activation: Any = "softmax",
+    classifier_activation: Activation = "softmax",
     width: float = 1.0,
     style: BlockStyle = USUAL,
 ) -> keras.Model:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from keras import ops
 
-from mcn_keras.layers.convolution import Tensor
+from mcn_keras.layers.types import Tensor
 
 VIEWS = (1, 2, 6)
 

@@ -17,11 +17,10 @@ from rich.progress import Progress as Bar
 
 from mcn_keras.data import Split
 from mcn_keras.data.batches import Draw, Sampler
-from mcn_keras.graph.copier import Config
 from mcn_keras.graph.outputs import OutputKind, as_probabilities
 from mcn_keras.graph.precision import computing_in
 from mcn_keras.inference import calibrate
-from mcn_keras.layers.convolution import Tensor
+from mcn_keras.layers.types import Config, Tensor
 from mcn_keras.logger import Logger
 from mcn_keras.tasks import SCORE_FORMATS, one_hot
 

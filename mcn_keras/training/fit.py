@@ -14,7 +14,7 @@ from mcn_keras.data import Dataset
 from mcn_keras.graph.copier import Copier, copy_model
 from mcn_keras.graph.frozen import cut_at_frozen
 from mcn_keras.graph.trace import all_layers
-from mcn_keras.layers.convolution import Tensor
+from mcn_keras.layers.types import Tensor
 from mcn_keras.logger import QUIET, Logger, no_retracing_warnings
 from mcn_keras.signals import signals
 from mcn_keras.tasks import TASKS

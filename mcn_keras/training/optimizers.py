@@ -6,8 +6,7 @@ from typing import Any, override
 import keras
 from keras import ops
 
-from mcn_keras.graph.copier import Config
-from mcn_keras.layers.convolution import Tensor
+from mcn_keras.layers.types import Config, Tensor
 
 # Keller Jordan's quintic, which trades exact convergence for a steep start.
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
