@@ -59,6 +59,14 @@ def test_a_pointwise_convolution_in_training_is_a_product(size):
     assert_close(found, reference_operator(x, kernel, np.zeros(4), ones))
 
 
+@pytest.mark.every_backend
+@pytest.mark.parametrize(("kernel_size", "stride"), [(1, 3), (1, 4), (2, 4), (3, 5)])
+def test_a_volumes_stride_may_be_wider_than_its_kernel(kernel_size, stride):
+    x, kernel = normal(2, *[2 * stride] * 3, 3), normal(*[kernel_size] * 3, 3, 4, seed=1)
+    found = convolve(ops.array(x), ops.array(kernel), [stride] * 3)
+    assert_close(found, reference_operator(x, kernel, np.zeros(4), [stride] * 3))
+
+
 def test_one_image_is_not_worth_transforming_the_kernel_for():
     assert not spectral.is_faster(1, (4, 4), (3, 3, 384, 384))
 

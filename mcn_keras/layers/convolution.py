@@ -1,6 +1,5 @@
 """How a linear operator is computed: the same function by whichever path is fastest."""
 
-import functools
 from collections.abc import Sequence
 
 import keras
@@ -8,6 +7,7 @@ from keras import ops
 
 from mcn_keras.layers import patches, spectral
 from mcn_keras.layers.geometry import half_padding, matches_same_padding
+from mcn_keras.layers.hardware import cpu_has_bfloat16, on_cpu
 from mcn_keras.layers.types import Tensor
 
 # What `fit` uses unless told otherwise.
@@ -21,12 +21,18 @@ def convolve(
     size, kernel_size = tuple(x.shape[1:-1]), tuple(kernel.shape[:-2])
     if not kernel_size:
         return ops.matmul(x, kernel)
+    is_bfloat16 = keras.backend.standardize_dtype(x.dtype) == "bfloat16"
+    if len(size) == 3 and is_bfloat16 and on_cpu() and not cpu_has_bfloat16():
+        # TensorFlow would round each partial sum, for seven times the error.
+        x, kernel = ops.cast(x, "float32"), ops.cast(kernel, "float32")
+        return ops.cast(convolve(x, kernel, strides, training), "bfloat16")
     strides, margins = tuple(strides), half_padding(kernel_size)
     use_same = matches_same_padding(size, kernel_size, strides)
     if all(isinstance(n, int) for n in size):
         # A server's batch, of unknown size, is often a single image.
         batch = x.shape[0] if isinstance(x.shape[0], int) else USUAL_BATCH if training else 1
-        by_products = _on_cpu() and x.shape[-1] == kernel.shape[-2]
+        # Accelerators' own convolutions beat anything made of matrix products here.
+        by_products = on_cpu() and x.shape[-1] == kernel.shape[-2]
         # oneDNN's kernel gradient is slower than a plain product's.
         if by_products and training and max(*kernel_size, *strides) == 1:
             rows = ops.matmul(
@@ -67,17 +73,3 @@ def _live_taps(n: int, k: int, stride: int) -> tuple[slice, tuple[int, int]]:
     before, last_start = (k - 1) // 2, (n - 1) // stride * stride
     first, stop = max(0, before - last_start), min(k, n + before)
     return slice(first, stop), (before - first, max(0, last_start + stop - before - n))
-
-
-@functools.cache
-def _on_cpu() -> bool:
-    """Accelerators' own convolutions beat anything made of matrix products here."""
-    if keras.backend.backend() == "tensorflow":
-        import tensorflow as tf
-
-        return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
-    if keras.backend.backend() == "jax":
-        import jax
-
-        return jax.default_backend() == "cpu"
-    return False

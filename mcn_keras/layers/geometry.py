@@ -50,6 +50,9 @@ def matches_same_padding(size: Shape, kernel_size: Sequence[int], strides: Seque
     """Whether Keras's `"same"`, which needs no padded copy, puts its windows where ours go."""
 
     def axis_matches(n: int | None, k: int, s: int) -> bool:
+        # Without oneDNN, TensorFlow moves a volume's windows when they leave gaps this wide.
+        if len(size) == 3 and s > k + 1:
+            return False
         if s == 1 or k == 1:
             return True
         return n is not None and max(k - 1 - (n - 1) % s, 0) // 2 == (k - 1) // 2

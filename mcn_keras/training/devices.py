@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import joblib
@@ -14,6 +13,7 @@ import keras
 import numpy as np
 
 from mcn_keras.data.parallel import map_ahead
+from mcn_keras.layers.hardware import cpu_has_bfloat16
 
 INPUT_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 8)
 
@@ -35,9 +35,8 @@ def detect_device() -> Device:
     backend = keras.backend.backend()
     kind, name, capability = {"tensorflow": _tensorflow, "jax": _jax}.get(backend, _torch)()
     if kind == "cpu":
-        # Only oneDNN uses the bfloat16 instructions, and XLA would bypass it.
-        native = backend == "tensorflow" and _cpu_has_bfloat16()
-        precision = "mixed_bfloat16" if native else "float32"
+        precision = "mixed_bfloat16" if cpu_has_bfloat16() else "float32"
+        # XLA would bypass oneDNN.
         return Device(kind, name, precision, jit_compile=backend == "jax")
     if kind == "tpu" or capability >= 8:
         precision = "mixed_bfloat16"
@@ -53,13 +52,6 @@ def describe_hardware() -> str:
 def _cpu() -> tuple[str, str, float]:
     cores = joblib.cpu_count()  # Those that this process may use.
     return "cpu", f"{cores} CPU core{'s' * (cores > 1)}", 0
-
-
-def _cpu_has_bfloat16() -> bool:
-    info = Path("/proc/cpuinfo")
-    if os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0" or not info.exists():
-        return False
-    return bool({"avx512_bf16", "amx_bf16"} & set(info.read_text().split()))
 
 
 def _tensorflow() -> tuple[str, str, float]:
