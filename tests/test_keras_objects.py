@@ -212,6 +212,13 @@ def test_our_models_are_trained_as_they_are(kind):
     np.testing.assert_equal(model.get_weights(), before)
 
 
+def test_a_metric_object_scores_the_test_split_alone():
+    run = quick(
+        epochs=1, metrics=[keras.metrics.TruePositives(0, name="seen"), "categorical_hinge"]
+    )
+    assert run.metrics["test_seen"] == len(run.dataset.test)
+
+
 def test_no_head_trains_a_single_logit_as_it_is():
     x = normal(300, 4)
     run = quick(

@@ -21,18 +21,14 @@ def convolve(
     size, kernel_size = tuple(x.shape[1:-1]), tuple(kernel.shape[:-2])
     if not kernel_size:
         return ops.matmul(x, kernel)
-    is_bfloat16 = keras.backend.standardize_dtype(x.dtype) == "bfloat16"
-    if len(size) == 3 and is_bfloat16 and on_cpu() and not cpu_has_bfloat16():
-        # TensorFlow would round each partial sum, for seven times the error.
-        x, kernel = ops.cast(x, "float32"), ops.cast(kernel, "float32")
-        return ops.cast(convolve(x, kernel, strides, training), "bfloat16")
     strides, margins = tuple(strides), half_padding(kernel_size)
     use_same = matches_same_padding(size, kernel_size, strides)
     if all(isinstance(n, int) for n in size):
         # A server's batch, of unknown size, is often a single image.
         batch = x.shape[0] if isinstance(x.shape[0], int) else USUAL_BATCH if training else 1
-        # Accelerators' own convolutions beat anything made of matrix products here.
-        by_products = on_cpu() and x.shape[-1] == kernel.shape[-2]
+        # Accelerators' own convolutions, and PyTorch's, beat anything made of matrix products.
+        is_own_faster = not on_cpu() or keras.backend.backend() == "torch"
+        by_products = not is_own_faster and x.shape[-1] == kernel.shape[-2]
         # oneDNN's kernel gradient is slower than a plain product's.
         if by_products and training and max(*kernel_size, *strides) == 1:
             rows = ops.matmul(
@@ -56,7 +52,11 @@ def convolve(
     if not use_same:
         x = ops.pad(x, ((0, 0), *margins, (0, 0)))
     padding = "same" if use_same else "valid"
-    return ops.conv(x, kernel, strides, padding, data_format="channels_last")
+    dtype = keras.backend.standardize_dtype(x.dtype)
+    # Emulating bfloat16, TensorFlow and PyTorch round each partial sum, for seven times the error.
+    if dtype == "bfloat16" and on_cpu() and not cpu_has_bfloat16():
+        x, kernel = ops.cast(x, "float32"), ops.cast(kernel, "float32")
+    return ops.cast(ops.conv(x, kernel, strides, padding, data_format="channels_last"), dtype)
 
 
 def add_bias(x: Tensor, bias: keras.Variable) -> Tensor:

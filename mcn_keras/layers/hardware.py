@@ -17,13 +17,13 @@ def on_cpu() -> bool:
         import jax
 
         return jax.default_backend() == "cpu"
-    return False
+    return keras.ops.zeros(()).device.type == "cpu"
 
 
 @functools.cache
 def cpu_has_bfloat16() -> bool:
-    """Only oneDNN uses those instructions, so only TensorFlow does."""
+    """Whether it has those instructions, and oneDNN is not switched off."""
     info, is_off = Path("/proc/cpuinfo"), os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0"
-    if keras.backend.backend() != "tensorflow" or is_off or not info.exists():
+    if is_off or not info.exists():
         return False
     return bool({"avx512_bf16", "amx_bf16"} & set(info.read_text().split()))

@@ -15,7 +15,7 @@ from mcn_keras.inference import Evaluation, evaluate, source_for
 from mcn_keras.models.files import ModelOrPath, load_model
 from mcn_keras.report import plots
 from mcn_keras.report.pages import render
-from mcn_keras.tasks import TASKS, describe_scores, spread_of
+from mcn_keras.tasks import SCORE_FORMATS, TASKS, describe_scores, spread_of
 
 MAX_TABLE_CLASSES, MAX_MISTAKES, MAX_PAIRS = 20, 24, 15
 type Curves = Mapping[str, Sequence[float]]
@@ -111,6 +111,7 @@ def render_report(
         curves=history and plots.curves(history, task.metric),
         growth=growth and plots.growth(growth, task.headline),
         plot=plot,
+        score_name=SCORE_FORMATS[task.headline][0],
         confusion=classifies and _confusion(test.labels, test.predicted, len(names)),
         mistakes=mistakes,
         mistake_count=len(wrong),

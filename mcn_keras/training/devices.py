@@ -35,8 +35,9 @@ def detect_device() -> Device:
     backend = keras.backend.backend()
     kind, name, capability = {"tensorflow": _tensorflow, "jax": _jax}.get(backend, _torch)()
     if kind == "cpu":
-        precision = "mixed_bfloat16" if cpu_has_bfloat16() else "float32"
-        # XLA would bypass oneDNN.
+        # Only oneDNN uses the bfloat16 instructions, and XLA would bypass it.
+        native = backend == "tensorflow" and cpu_has_bfloat16()
+        precision = "mixed_bfloat16" if native else "float32"
         return Device(kind, name, precision, jit_compile=backend == "jax")
     if kind == "tpu" or capability >= 8:
         precision = "mixed_bfloat16"

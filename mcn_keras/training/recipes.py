@@ -147,6 +147,10 @@ class RecipeBuilder:
         if not given.optimizer and any(isinstance(x, RATE_SETTERS) for x in given.callbacks):
             optimizer.learning_rate = plan.learning_rate
         metrics = [self._fresh(metric) for metric in given.metrics]
+        for metric in metrics:
+            # Keras resets a model's metrics only once that model has run a step.
+            if isinstance(metric, keras.metrics.Metric):
+                metric.reset_state()
         if task.metric not in [getattr(metric, "name", metric) for metric in metrics]:
             metrics.insert(0, task.new_metric(self.model, self.one_hot))
         return {

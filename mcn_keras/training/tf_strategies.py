@@ -1,5 +1,6 @@
 """TensorFlow's strategies, made to work under Keras 3. Importing this imports TensorFlow."""
 
+import functools
 import os
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -31,8 +32,14 @@ def open_strategy(name: str) -> Strategy:
         except tf.errors.OpError as error:
             raise ValueError(f"The TPU {tpu!r} cannot be used: {error.message}") from None
     if name == "mirrored":
-        return _Distributed(name, _for_keras(tf.distribute.MirroredStrategy)(devices))
+        return _mirrored(tuple(devices))
     return _Single()
+
+
+@functools.cache
+def _mirrored(devices: tuple[str, ...]) -> Strategy:
+    """One for each process, since a second would reuse the first one's collective keys."""
+    return _Distributed("mirrored", _for_keras(tf.distribute.MirroredStrategy)(list(devices)))
 
 
 def _for_keras(engine: Any) -> type:
