@@ -6,11 +6,11 @@ Each contender opens the folder and draws two epochs of shuffled batches. The ph
 224-pixel JPEGs, so 50,000 need 8 GB of temporary space for the cache.
 """
 
-import io
 import os
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -22,14 +22,17 @@ SIDE, BATCH = 224, 64
 
 
 def write_photos(root, count):
-    random, samples = np.random.default_rng(0), []
-    for _ in range(100):
-        detail = Image.fromarray(random.integers(0, 256, (40, 40, 3), "uint8"))
-        detail.resize((SIDE, SIDE)).save(buffer := io.BytesIO(), "jpeg", quality=90)
-        samples.append(buffer.getvalue())
-    for number in range(count):
+    """All differ, in their coarse shapes as photos do, so that finding copies costs as much."""
+
+    def write(number):
+        random = np.random.default_rng(number)
+        coarse = Image.fromarray(random.integers(0, 192, (3, 3, 3), "uint8")).resize((40, 40))
+        detail = Image.fromarray(coarse + random.integers(0, 64, (40, 40, 3), "uint8") // 2)
         (root / str(number % 10)).mkdir(parents=True, exist_ok=True)
-        (root / str(number % 10) / f"{number}.jpg").write_bytes(samples[number % len(samples)])
+        detail.resize((SIDE, SIDE)).save(root / str(number % 10) / f"{number}.jpg", quality=90)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, range(count)))
 
 
 def timed(open_folder):

@@ -11,34 +11,38 @@ import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mcn_keras.data import Split
+from mcn_keras.data import Dataset, Split
 from mcn_keras.data.arrays import as_features
 from mcn_keras.data.batches import Batch, filled_up, ordered_batches
 from mcn_keras.data.cache import UnreadableImages
-from mcn_keras.data.dataset import InputShape, Source
-from mcn_keras.data.folders import image_files
+from mcn_keras.data.dataset import InputShape, Reading, Source, noun_for
+from mcn_keras.data.image_files import image_files
 from mcn_keras.data.images import DECODE_THREADS, pixel_limit, read_image
-from mcn_keras.data.load import DataSpec, open_source
+from mcn_keras.data.load import TABLES, DataSpec, Label, is_frame, label_text
 from mcn_keras.data.parallel import map_ahead
+from mcn_keras.data.splitting import held_out_of
 from mcn_keras.graph.names import LOGITS
 from mcn_keras.graph.outputs import (
     class_names_of,
     image_shape_of,
-    is_regression,
     labels_of,
-    names_for,
     output_kind,
 )
+from mcn_keras.graph.pixel_range import PixelRange, pixel_range_of, without_pixel_range
 from mcn_keras.logger import no_retracing_warnings
+from mcn_keras.models.class_order import evident_outputs, expected_order, positions_in
 from mcn_keras.models.files import ModelOrPath, load_model
 from mcn_keras.models.input_scale import evident_scale, guess_scale, taking_raw_pixels
 from mcn_keras.models.temperature import FACTORS, losses_by_factor
 from mcn_keras.models.views import check_views, over_views
-from mcn_keras.tasks import TASKS, task_of
+from mcn_keras.runs import columns_of, folder_of, record_of, source_for
+from mcn_keras.suggest import some_of
+from mcn_keras.tasks import TASKS, describe_scores, task_of
 
 type PathLike = str | os.PathLike[str]
 type Inputs = PathLike | Iterable[PathLike] | ArrayLike
 PIXELS_PER_BATCH = 256 * 32 * 32
+MAX_ORDER_SAMPLE = 2000
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,13 @@ class Evaluation:
     data: Split = field(repr=False)
     split: str = "test"
     notes: tuple[str, ...] = ()
+    class_names: tuple[str, ...] = ()
+
+    def scores_without(self, unwanted: np.ndarray) -> dict[str, float]:
+        """Empty unless some inputs are unwanted, and some are not."""
+        if unwanted.all() or not unwanted.any():
+            return {}
+        return TASKS[self.task].scores(self.labels[~unwanted], self.predicted[~unwanted])
 
     @property
     def labels(self) -> np.ndarray:
@@ -91,15 +102,23 @@ class Prediction:
 
 
 def evaluate(
-    model: ModelOrPath, data: DataSpec = "digits", views: int = 1, input_scale: str | None = None
+    model: ModelOrPath,
+    data: DataSpec = "digits",
+    views: int = 1,
+    input_scale: str | None = None,
+    *,
+    label: Label | None = None,
 ) -> Evaluation:
     """Scores a model on the data's test split, or on the last split that the data has.
+
+    A run's model is not scored on the inputs that it trained on, or on their copies.
 
     Args:
         model: A model, a `.keras` file or a run folder.
         data: As for `train`.
         views: 1; 2, to average with the mirror image; or 6, to add one-pixel shifts of both.
-        input_scale: The pixels that your own model takes. Default: found from the model.
+        input_scale: The pixels that your own model takes. Default: found from the data.
+        label: As for `load_dataset`. Default: that of the model's run.
 
     Returns:
         An `Evaluation`, with `accuracy`, `scores` and `loss`.
@@ -113,37 +132,59 @@ def evaluate(
     check_views(views)
     model = load_model(model)
     shape = _input_shape(model, views)
-    source = source_for(model, data)
-    shape, classifies = source.filled(shape), source.task == "classification"
-
-    def read(name: str) -> Split:
-        split = source.read(name, shape)
-        return replace(split, labels=in_model_order(split.labels, source, model))
-
-    split, notes = read(source.scored_split), list(source.notes)
-    if source.scored_split == "train":
+    source = source_for(model, data, Reading(label=label_text(label)))
+    record, model = record_of(folder_of(model), source), without_pixel_range(model)
+    shape, name, notes = source.filled(shape), source.scored_split, list(source.notes)
+    split, repeated, noun = source.read(name, shape), np.zeros(0, bool), noun_for(shape)
+    if record:
+        unseen, repeated = held_out_of(split, source, record)
+        if not len(unseen):
+            notes.append(f"The model trained on these {noun}, so this is no held-out score.")
+        elif len(unseen) < len(split):
+            notes.append(f"Left out {len(split) - len(unseen)} {noun} that its run has seen.")
+        split, name = (
+            (unseen, name.replace("train", "held-out")) if len(unseen) else (split, "train")
+        )
+    elif name == "train":
         notes.append("There is no test split, so this counts any inputs that the model trained on.")
-    if classifies and source.named and not class_names_of(model):
-        order = ", ".join(names_for(model, source.class_names)[:12])
-        notes.append(f"The model has no class names. Its outputs are taken in the order {order}.")
-    if image_shape_of(model) and not (input_scale or evident_scale(model)):
-        sample = read(source.splits[0]).sample(2 * inference_batch_size(shape), 0)
-        labels = sample.labels if classifies else None
-        input_scale, evidence = guess_scale(model, sample.inputs(), labels)
+
+    order = output_names(model, source)
+    is_unscaled = image_shape_of(model) and not (input_scale or evident_scale(model))
+    is_unordered = has_unknown_order(model, source)
+    if is_unscaled or is_unordered:
+        known = in_order_of(order, source.read(source.splits[0], shape), source)
+    if is_unscaled:
+        input_scale, evidence = found_scale(model, known, source.task)
         notes.append(f"It was fed the input scale {input_scale}, since {evidence}.")
-    result = score(taking_raw_pixels(model, input_scale), split, source.task, views)
-    return replace(result, split=source.scored_split, notes=tuple(notes))
+    model = taking_raw_pixels(model, input_scale)
+    order = found_order(model, known, order, notes) if is_unordered else order
+    result = score(model, in_order_of(order, split, source), source.task, views)
+    if scores := result.scores_without(repeated):
+        notes.append(describe_repeats(repeated, scores))
+    return replace(result, split=name, notes=tuple(notes), class_names=order)
 
 
-def source_for(
-    model: keras.Model | None, data: DataSpec, task: str | None = None, series: bool | None = None
-) -> Source:
-    """Opens data, and lets a model settle what the arrays alone leave in doubt."""
-    if model is not None:
-        task = task or ("regression" if is_regression(model) else None)
-        if series is None:
-            series = {3: True, 4: False}.get(len(model.inputs[0].shape))
-    return open_source(data, task, series)
+def describe_repeats(repeated: np.ndarray, scores: dict[str, float]) -> str:
+    words = ", ".join(map(" ".join, describe_scores(scores).items()))
+    return f"Without the {repeated.sum():,} that repeat a training input: {words}."
+
+
+def found_scale(model: keras.Model, split: Split, task: str | None) -> tuple[str, str]:
+    """`task` is `None` where the split's labels are not those of the model's outputs."""
+    sample = split.sample(max(2 * inference_batch_size(split.inputs([0]).shape[1:]), 48), 0)
+    return guess_scale(model, sample.inputs(), sample.labels, task)
+
+
+def found_order(
+    model: keras.Model, split: Split, order: tuple[str, ...], notes: list[str]
+) -> tuple[str, ...]:
+    """The class of each output of a model that names none. The split's labels follow `order`."""
+    sample = split.sample(min(20 * len(order), MAX_ORDER_SAMPLE), 0)
+    outputs = evident_outputs(score(model, sample).predicted, sample.labels, len(order))
+    found = tuple(order[label] for label in outputs.argsort())
+    reason = "Its answers show that its outputs are" if found != order else "Its outputs are taken"
+    notes.append(f"The model has no class names. {reason} in the order {some_of(found, most=12)}.")
+    return found
 
 
 def score(
@@ -185,9 +226,10 @@ def predict(
 
     Args:
         model: A model, a `.keras` file or a run folder.
-        paths: Image files and folders. For a model of vectors or series, an array or `.npy` files.
+        paths: Image files and folders. For a model of vectors or series, an array, a DataFrame,
+            `.npy` files or tables.
         views: 1; 2, to average with the mirror image; or 6, to add one-pixel shifts of both.
-        input_scale: The pixels that your own model takes, if not 0-255.
+        input_scale: The pixels that your own model takes, unless its first layers show that.
 
     Returns:
         A `Prediction` for each input: a classifier's has `label` and `probabilities`, a
@@ -213,16 +255,18 @@ def predictions(
         isinstance(x, str | os.PathLike) for x in listed
     )
     files = _list_files(listed) if are_paths else None  # type: ignore[arg-type]
-    model = taking_raw_pixels(load_model(model), input_scale)
+    model = load_model(model)
+    columns, pixel_range = columns_of(model), pixel_range_of(model)
+    model = taking_raw_pixels(without_pixel_range(model), input_scale)
     shape, names = _input_shape(model, views), labels_of(model)
     # Plain outputs from an image are taken for logits.
     task = task_of(model) or ("classification" if len(shape) == 3 else "regression")
     if len(shape) < 3:
-        batches = _array_batches(listed if files is None else None, files or [], shape)  # type: ignore[arg-type]
+        batches = _array_batches(listed if files is None else None, files or [], shape, columns)  # type: ignore[arg-type]
     elif files is None:
         raise ValueError(f"{model.name!r} takes images: pass their files, or folders of them.")
     else:
-        batches = _image_batches(files, shape)
+        batches = _image_batches(files, shape, pixel_range)
     size = 0
     for blanks, inputs in batches:
         size = max(size, len(inputs))
@@ -236,13 +280,13 @@ def predictions(
 
 
 def _image_batches(
-    files: list[Path], shape: InputShape
+    files: list[Path], shape: InputShape, pixel_range: PixelRange | None
 ) -> Iterator[tuple[list[Prediction], np.ndarray]]:
     problems: list[str] = []
 
     def read(file: Path) -> tuple[Path, np.ndarray] | None:
         try:
-            return file, read_image(file, shape)
+            return file, read_image(file, shape, pixel_range)
         except ValueError as error:
             problems.append(f"{file}: {error}")
             return None
@@ -256,14 +300,19 @@ def _image_batches(
 
 
 def _array_batches(
-    given: ArrayLike | None, files: list[Path], shape: InputShape
+    given: ArrayLike | None, files: list[Path], shape: InputShape, columns: tuple[str, ...]
 ) -> Iterator[tuple[list[Prediction], np.ndarray]]:
     for file in files or [None]:  # type: ignore[list-item]
-        if file and file.suffix != ".npy":
+        if file.name.lower().endswith(TABLES) if file else is_frame(given):
+            from mcn_keras.data.tables import read_inputs
+
+            array = read_inputs(file or given, columns)
+        elif file and file.suffix != ".npy":
             raise ValueError(
-                f"The model takes arrays of shape {shape}, and {file} is no .npy file."
+                f"The model takes arrays of shape {shape}, and {file} is no .npy file or table."
             )
-        array = np.load(file, allow_pickle=False) if file else np.asarray(given)
+        else:
+            array = np.load(file, allow_pickle=False) if file else np.asarray(given)
         is_single = array.ndim == len(shape) and shape != (1,)
         rows = as_features(array[None] if is_single else array, str(file or "x"))
         sizes = itertools.zip_longest(shape, rows.shape[1:], fillvalue=-1)
@@ -301,45 +350,33 @@ def _input_shape(model: keras.Model, views: int) -> InputShape:
     return shape
 
 
-def in_model_order(labels: np.ndarray, source: Source, model: keras.Model) -> np.ndarray:
-    """Matches classes by name where the data and the model both have names, else by number."""
-    if source.task != "classification":
-        return _in_column_order(labels, source, model)
-    known = labels_of(model)
-    numbered = known == tuple(map(str, range(len(known))))
-    used = {source.class_names[label] for label in np.unique(labels)}
-    if source.named and (used if class_names_of(model) else set(source.class_names)) <= set(known):
-        position = {name: index for index, name in enumerate(known)}
-        return np.array([position.get(name, -1) for name in source.class_names])[labels]
-    if source.named and class_names_of(model) and not numbered:
-        raise ValueError(
-            f"{source.name} has classes that the model does not know: {sorted(used - set(known))}. "
-            f"It knows {list(known[:20])}{' and more' if len(known) > 20 else ''}."
-        )
-    if source.named and len(source.class_names) != len(known):
-        raise ValueError(
-            f"{source.name} has {len(source.class_names)} classes and the model {len(known)}, with "
-            "no names to match them by."
-        )
-    if labels.max() >= len(known):
-        raise ValueError(
-            f"{source.name} has the label {labels.max()}, out of range for the model's "
-            f"{len(known)} classes."
-        )
-    return labels
-
-
-def _in_column_order(labels: np.ndarray, source: Source, model: keras.Model) -> np.ndarray:
+def output_names(model: keras.Model, data: Source | Dataset) -> tuple[str, ...]:
+    """The class, label or target that each of the model's outputs is expected to stand for."""
+    if data.task == "classification":
+        return expected_order(model, data.class_names, data.is_folder and data.named)
     outputs, known = model.outputs[0].shape[-1], class_names_of(model) or ()
-    if labels.shape[1] != outputs:
-        raise ValueError(
-            f"{source.name} has {labels.shape[1]} columns of labels, the model {outputs} outputs."
-        )
-    if not source.named or known in ((), tuple(map(str, range(outputs)))):
-        return labels
-    if set(known) != set(source.class_names):
-        raise ValueError(f"{source.name} has the labels {source.class_names}, the model {known}.")
-    return labels[:, [source.class_names.index(name) for name in known]]
+    if (count := len(data.class_names)) != outputs:
+        raise ValueError(f"{data.name} has {count} columns of labels, the model {outputs} outputs.")
+    if not data.named or known in ((), tuple(map(str, range(outputs)))):
+        return data.class_names
+    if set(known) != set(data.class_names):
+        raise ValueError(f"{data.name} has the labels {data.class_names}, the model {known}.")
+    return known
+
+
+def has_unknown_order(model: keras.Model, data: Source | Dataset) -> bool:
+    """Whether only its answers can say which of the data's classes each output is."""
+    fits = data.task == "classification" and len(data.class_names) == len(labels_of(model))
+    return fits and data.named and not class_names_of(model)
+
+
+def in_order_of(order: tuple[str, ...], split: Split, data: Source | Dataset) -> Split:
+    """The split with its labels as positions in `order`."""
+    names = data.class_names
+    if data.task != "classification":
+        return replace(split, labels=split.labels[:, [names.index(name) for name in order]])
+    positions = positions_in(order, names, np.unique(split.labels), data.named, data.name)
+    return replace(split, labels=positions[split.labels].astype("int32"))
 
 
 def _list_files(paths: Iterable[PathLike]) -> list[Path]:
@@ -347,7 +384,7 @@ def _list_files(paths: Iterable[PathLike]) -> list[Path]:
     for path in (Path(path).expanduser() for path in paths):
         if not path.exists():
             raise FileNotFoundError(f"There is no file or folder {path}.")
-        found = list(image_files(path)) if path.is_dir() else [path]
+        found = list(map(Path, image_files(path, []))) if path.is_dir() else [path]
         if not found:
             raise ValueError(f"{path} holds no images.")
         files += found

@@ -18,7 +18,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-DATA_HELP = "digits, a TFDS name such as cifar10, an .npz file, or a folder of class folders."
+DATA_HELP = (
+    "A folder of class folders, a table of files or numbers, a zip or tar archive, an .npz file, "
+    "a TFDS name such as cifar10, or digits."
+)
 ModelFile = Annotated[
     str, Argument(metavar="MODEL", help="A .keras file, a run folder, or an hf:// address.")
 ]
@@ -31,6 +34,13 @@ def tuning(help: str, *names: str, **bounds: Any) -> Any:
 
 Data = Annotated[str, Option(help=DATA_HELP)]
 DataOrDigits = Annotated[str | None, Option(help=f"{DATA_HELP} Default: digits.")]
+Label = Annotated[
+    str | None,
+    Option(
+        help="A table's label columns, as in 'breed' or '2,3'. For nested folders: top or leaf."
+    ),
+]
+Group = Annotated[str | None, tuning("A table's column whose rows stay in one split, or none.")]
 Model = Annotated[
     str | None,
     Option(
@@ -103,6 +113,8 @@ def train(
     context: typer.Context,
     model: Model = None,
     data: DataOrDigits = None,
+    label: Label = None,
+    group: Group = None,
     out: Out = None,
     recipe: Recipe = None,
     seed: Seed = None,
@@ -142,6 +154,8 @@ def grow(
     context: typer.Context,
     model: ModelFile,
     data: Data,
+    label: Label = None,
+    group: Group = None,
     out: Out = None,
     max_blocks: Annotated[int, Option(min=1, help="The most blocks to add.")] = 4,
     freeze_backbone: Annotated[bool | None, Option(help="Train only the new block.")] = None,
@@ -169,6 +183,8 @@ def grow(
 def compare(
     context: typer.Context,
     data: Data,
+    label: Label = None,
+    group: Group = None,
     model: Annotated[
         str | None, Option(help="Your own .keras file as the backbone. Default: ImageNet ResNet18.")
     ] = None,
@@ -195,6 +211,8 @@ def tune(
     context: typer.Context,
     model: Model = None,
     data: DataOrDigits = None,
+    label: Label = None,
+    group: Group = None,
     out: Annotated[Path | None, Option(help="The search's folder. A search there goes on.")] = None,
     tuner: Annotated[
         Literal["random", "hyperband", "bayesian"], Option(help="How to search.")
@@ -266,6 +284,7 @@ def reproduce(
 def evaluate(
     model: ModelFile,
     data: Data,
+    label: Label = None,
     views: Views = 1,
     input_scale: InputScale = None,
     as_json: Json = False,
@@ -276,7 +295,7 @@ def evaluate(
         from mcn_keras.data.dataset import noun_for
         from mcn_keras.tasks import describe_scores
 
-        result = mcn.evaluate(model, data, views, input_scale)
+        result = mcn.evaluate(model, data, views, input_scale, label=label)
         for note in result.notes:
             typer.echo(note, err=True)
         count, facts = len(result.labels), {"split": result.split, "views": views}
@@ -296,7 +315,8 @@ def evaluate(
 def predict(
     model: ModelFile,
     paths: Annotated[
-        list[Path], Argument(metavar="FILES_OR_FOLDERS...", help="Images, or .npy files of rows.")
+        list[Path],
+        Argument(metavar="FILES_OR_FOLDERS...", help="Images; or tables or .npy files of rows."),
     ],
     views: Views = 1,
     input_scale: InputScale = None,

@@ -127,3 +127,37 @@ def photo(height=60, width=90):
     return Image.fromarray(pixels(3, 4, 3, seed=5)).resize(
         (width, height), Image.Resampling.BICUBIC
     )
+
+
+def scene(seed, side=32):
+    """A smooth picture with values under 100, unlike that of any other seed."""
+    coarse = Image.fromarray(np.random.default_rng(seed).integers(0, 100, (4, 4, 3), "uint8"))
+    return np.array(coarse.resize((side, side), Image.Resampling.BILINEAR))
+
+
+def save_image(path, image, *arguments, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(image).save(path, *arguments, **options)
+    return path
+
+
+def write_scenes(root, names="abc", each=10, seed=0, side=16):
+    """Class k is tinted in channel k. Returns the files."""
+    tints = np.eye(3, dtype="uint8") * 150
+    return [
+        save_image(root / name / f"{k}{i:03}.png", scene([seed, k, i], side) + tints[k % 3])
+        for k, name in enumerate(names)
+        for i in range(each)
+    ]
+
+
+def colour_model(order):
+    """Right on `write_scenes`, for pixels of 0-1: output j is the class tinted in `order[j]`."""
+    pool = keras.layers.GlobalAveragePooling2D()
+    model = keras.Sequential([keras.Input((16, 16, 3)), pool, keras.layers.Dense(3, "softmax")])
+    model.set_weights([8 * np.eye(3)[:, order], np.array([-0.1, 0, 0.1])])
+    return model
+
+
+def files_in(split):
+    return {split.marks.files[row] for row in split.rows}

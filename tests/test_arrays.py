@@ -2,11 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import pixels, small_arrays
-from hypothesis import given
-from hypothesis import strategies as st
+from helpers import small_arrays
 
-from mcn_keras.data import Split, arrays, load_dataset
+from mcn_keras.data import arrays, load_dataset
 
 CLEAN = small_arrays()
 
@@ -34,7 +32,10 @@ def load(tmp_path, content):
         changed("x", lambda x: x.astype("float64")),
         changed("x", lambda x: x.astype("int64")),
         changed("x", lambda x: x.transpose(0, 3, 1, 2)),
+        changed("x", lambda x: x.astype("uint16") * 257),
         changed("x", np.asfortranarray),
+        changed("y", lambda y: y + 1),
+        changed("y", lambda y: y + 1) | {"class_names": ["a", "b", "c"]},
         changed("x", lambda x: np.concatenate([x, np.full_like(x[..., :1], 255)], -1)),
         changed("y", lambda y: y[:, None]),
         changed("y", lambda y: np.eye(3)[y]),
@@ -70,9 +71,7 @@ def test_grayscale_gets_a_channel_and_no_mirroring(tmp_path):
     [
         (with_value("x_train", np.nan), "x_train has NaN or infinite pixels, first in row 5"),
         (with_value("x_test", np.inf), "x_test has NaN"),
-        (with_value("x_train", 4000, "uint16"), "from 0 to 4000"),
-        (changed("x", lambda x: x / 127.5 - 1), "raw pixels"),
-        (changed("x_test", lambda x: x / 255), "Only x_test lies in 0-1"),
+        (changed("x_test", lambda x: x / 255), "x_test has pixels from 0 to 1, but x_train"),
         (changed("x", lambda x: x[..., None, None]), r"shape \(36, 8, 8, 3, 1, 1\)"),
         (changed("x", lambda x: x[..., :2]), r"shape \(36, 8, 8, 2\)"),
         (changed("x_test", lambda x: x[:0]), "x_test is empty"),
@@ -115,16 +114,3 @@ def test_validation_comes_from_the_training_split():
     assert dataset.validation.store is dataset.train.store is not dataset.test.store
     assert not set(dataset.validation.rows) & set(dataset.train.rows)
     assert dataset.train.images().max() == 255
-
-
-@given(st.lists(st.integers(1, 40), min_size=1, max_size=6), st.floats(0, 1), st.integers(0, 9))
-def test_holding_out_is_disjoint_stratified_and_seeded(counts, share, seed):
-    labels = np.repeat(np.arange(len(counts)), counts)
-    split, wanted = Split.whole(pixels(len(labels), 1, 1, 1), labels), round(share * len(labels))
-    rest, held = split.hold_out(wanted, seed)
-    assert sorted([*rest.rows, *held.rows]) == list(range(len(labels)))
-    assert set(rest.labels) == set(labels)
-    assert len(held) == min(wanted, len(labels) - len(counts))
-    expected = np.array(counts) * len(held) / len(labels)
-    assert np.abs(np.bincount(held.labels, minlength=len(counts)) - expected).max() <= len(counts)
-    np.testing.assert_array_equal(split.hold_out(wanted, seed)[1].rows, held.rows)

@@ -32,8 +32,8 @@ def test_litter_changes_nothing(tmp_path):
 
 def test_splits_in_any_case_map_labels_by_name(tmp_path):
     write_folder(tmp_path / "Train")
-    write_folder(tmp_path / "VALID", ("a", "b"), each=2)
-    write_folder(tmp_path / "test", ("c",), each=3)
+    write_folder(tmp_path / "VALID", ("a", "b"), each=2, seed=1)
+    write_folder(tmp_path / "test", ("c",), each=3, seed=2)
     (tmp_path / "Train" / "a" / "2019").mkdir()
     photo().save(tmp_path / "Train" / "a" / "2019" / "IMG.JPG", "jpeg")
     dataset = load_dataset(tmp_path)
@@ -55,11 +55,15 @@ def test_a_test_class_that_training_lacks_is_named(tmp_path):
         ("training_set", "test_set"),
         ("seg_train/seg_train", "seg_test/seg_test"),
         ("TrainData", "TEST"),
+        ("trainset", "testset"),
+        ("train_set", "dev_set"),
+        ("train_images", "holdout"),
+        ("repo/data/train2017", "repo/data/val2017"),
     ],
 )
 def test_split_folders_as_archives_name_them(tmp_path, names):
     write_folder(tmp_path / names[0])
-    write_folder(tmp_path / names[1], each=2)
+    write_folder(tmp_path / names[1], each=2, seed=1)
     dataset = load_dataset(tmp_path)
     assert (dataset.class_names, len(dataset.test)) == (("a", "b", "c"), 6)
 
@@ -91,7 +95,7 @@ def test_unlabelled_test_images_are_left_out(tmp_path):
 
 def test_an_unsplit_folder_is_split_evenly_and_keeps_tiny_classes(tmp_path):
     write_folder(tmp_path, each=20)
-    write_folder(tmp_path, ("rare",), each=1)
+    write_folder(tmp_path, ("rare",), each=1, seed=1)
     dataset = load_dataset(tmp_path)
     splits = (dataset.train, dataset.validation, dataset.test)
     assert sorted(row for split in splits for row in split.rows) == list(range(61))
@@ -100,7 +104,7 @@ def test_an_unsplit_folder_is_split_evenly_and_keeps_tiny_classes(tmp_path):
 
 def test_names_from_macos_and_linux_are_one_class(tmp_path):
     write_folder(tmp_path / "données" / "train", ("caf\u00e9", "猫"))
-    write_folder(tmp_path / "données" / "test", ("cafe\u0301", "猫"))
+    write_folder(tmp_path / "données" / "test", ("cafe\u0301", "猫"), seed=1)
     assert load_dataset(tmp_path / "données").class_names == ("caf\u00e9", "猫")
 
 
@@ -172,12 +176,68 @@ def test_the_cache_decodes_only_what_changed(tmp_path, monkeypatch):
     monkeypatch.setenv("MCN_CACHE_DIR", str(tmp_path / "cache"))
     images, _ = write_folder(root := tmp_path / "photos")
     decoded = []
-    monkeypatch.setattr(cache, "read_image", lambda f, s: decoded.append(f) or read_image(f, s))
+    monkeypatch.setattr(
+        cache, "read_image", lambda f, *a: decoded.append(f.getvalue()) or read_image(f, *a)
+    )
     read(root)
     read(root / ".." / "photos")
     assert len(decoded) == 18
     shutil.copyfile(root / "c/017.png", root / "a/001.png")
     (root / "a/000.png").unlink()
     np.testing.assert_array_equal(read(root)[1], [images[17], *images[2:]])
-    assert decoded[18:] == [root / "a/001.png"]
+    assert decoded[18:] == [(root / "a/001.png").read_bytes()]
     assert len(list((tmp_path / "cache").rglob("*.pixels"))) == 1
+
+
+@pytest.mark.parametrize("pattern", ["*.pixels", "*.index"])
+@pytest.mark.parametrize("damage", [lambda x: x[:1000], lambda x: bytes(len(x)), lambda x: b""])
+def test_a_damaged_cache_is_rebuilt(pattern, damage, tmp_path, monkeypatch):
+    monkeypatch.setenv("MCN_CACHE_DIR", str(tmp_path / "photos" / "cache"))
+    images, _ = write_folder(root := tmp_path / "photos")
+    read(root)
+    (file,) = tmp_path.rglob(pattern)
+    file.write_bytes(damage(file.read_bytes()))
+    np.testing.assert_array_equal(read(root)[1], images)
+
+
+def test_nested_classes(tmp_path):
+    write_folder(tmp_path / "fruit", ("apple/red", "apple/green", "kiwi"))
+    write_folder(tmp_path / "veg", ("pepper/red",), seed=1)
+    assert load_dataset(tmp_path).class_names == ("fruit", "veg")
+    names = ("fruit/apple/red", "green", "kiwi", "veg/pepper/red")
+    assert load_dataset(tmp_path, label="leaf").class_names == names
+
+
+def test_a_leaf_may_lie_deeper_in_another_split(tmp_path):
+    write_folder(tmp_path / "train" / "veg", ("cep", "leek"))
+    write_folder(tmp_path / "test" / "veg", ("mushroom/cep",), seed=1)
+    assert load_dataset(tmp_path, label="leaf").class_names == ("cep", "leek")
+
+
+def test_spellings_of_a_class_are_one_but_letters_are_two(tmp_path):
+    write_folder(tmp_path, ("cat", "Cat", "cat ", "a", "A"))
+    labels, _ = read(tmp_path)
+    assert sorted(labels.count(x) for x in set(labels)) == [6, 6, 18]
+
+
+def test_images_are_known_by_content_and_other_files_are_named(tmp_path):
+    write_folder(tmp_path)
+    photo().save(tmp_path / "a" / "download", "jpeg")
+    (tmp_path / "b" / "BMW.txt").write_text("BMW and other cars")
+    assert read(tmp_path)[0].count("a") == 7
+    assert "Skipped 1 files that are not images: b/BMW.txt." in load_dataset(tmp_path).notes
+
+
+def test_a_class_on_an_absent_drive_is_named(tmp_path):
+    write_folder(tmp_path)
+    (tmp_path / "zebra").symlink_to(tmp_path / "absent")
+    with pytest.raises(FileNotFoundError, match="zebra"):
+        load_dataset(tmp_path)
+
+
+def test_our_own_output_is_no_class(tmp_path):
+    write_folder(tmp_path)
+    for folder in (tmp_path / "runs" / "first", tmp_path / "second"):
+        write_folder(folder, ("plots",))
+        (folder / "config.toml").write_text("[record]")
+    assert open_source(tmp_path).class_names == ("a", "b", "c")

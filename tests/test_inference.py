@@ -38,13 +38,13 @@ def test_data_for_another_model_is_refused(model):
 
 def test_predictions_come_in_order_and_bad_files_are_named_last(model, tmp_path):
     write_folder(tmp_path, ("r", "g", "b"), each=100)
-    answers = mcn.predict(model, [tmp_path / "r" / "001.png", tmp_path])
+    answers = mcn.predict(model, [tmp_path / "r" / "001.png", tmp_path], input_scale="0-255")
     assert "".join(answer.label for answer in answers) == "r" + "b" * 100 + "g" * 100 + "r" * 100
     assert all(answer.path.parent.name == answer.label for answer in answers)
     (tmp_path / "b" / "broken.jpg").write_text("")
     delivered = []
     with pytest.raises(ValueError, match=r"broken\.jpg: not an image"):
-        delivered.extend(mcn.inference.predictions(model, tmp_path))
+        delivered.extend(mcn.inference.predictions(model, tmp_path, input_scale="0-255"))
     assert len(delivered) == 300
 
 

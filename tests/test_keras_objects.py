@@ -289,3 +289,10 @@ def test_python_prints_nothing_that_looks_like_a_failure(python, tmp_path):
     code = "import mcn_keras as mcn\nfor _ in range(6): mcn.train(epochs=1, limit=64, width=0.1)"
     result = python("import os; del os.environ['TF_CPP_MIN_LOG_LEVEL']\n" + code, cwd=tmp_path)
     assert result.stderr == "" and "SavedModel: runs" in result.stdout
+
+
+@pytest.mark.slow
+def test_a_run_is_quiet_where_keras_was_imported_first(python, tmp_path):
+    code = "import os; del os.environ['TF_CPP_MIN_LOG_LEVEL']; import keras, mcn_keras as mcn\n"
+    code += "print('imported', file=sys.stderr); mcn.train(epochs=1, limit=64, width=0.1)"
+    assert python(code, cwd=tmp_path).stderr.endswith("imported\n")

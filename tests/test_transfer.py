@@ -181,7 +181,7 @@ def test_keras_applications_scales_are_found_and_reproduced(mode):
         [keras.Input((8, 8, 3)), layers.Conv2D(6, 3), layers.BatchNormalization(momentum=0)]
     )
     model(scaled, training=True)
-    assert input_scale.guess_scale(model, images, None)[0] == mode
+    assert input_scale.guess_scale(model, images, None, None)[0] == mode
     assert_close(input_scale.taking_raw_pixels(model, mode)(images), array(model(scaled)), 1e-4)
 
 
@@ -194,16 +194,16 @@ def test_an_adapted_normalization_shows_its_scale(divisor, scale):
 
 def test_class_names_do_not_make_a_model_take_raw_pixels(own_file, tmp_path):
     named = mcn.append_mcn(own_file, class_names=["a", "b"])
-    with pytest.warns(UserWarning, match="will get pixels of 0-255"):
+    with pytest.raises(ValueError, match="Give its input scale"):
         input_scale.taking_raw_pixels(named, None)
     options = {"epochs": 1, "limit": 32, "input_scale": "0-255", "saved_model": False}
     trained = mcn.train(own_file, "digits", tmp_path, verbose=False, **options).model
     assert {input_scale.evident_scale(x) for x in (trained, mcn.fold(trained))} == {"0-255"}
 
 
-def test_predict_and_export_take_an_input_scale_and_warn_without_one(own_file, tmp_path):
+def test_predict_and_export_take_an_input_scale_and_ask_without_one(own_file, tmp_path):
     write_folder(tmp_path, ("a",), each=1)
-    with pytest.warns(UserWarning, match="0-255"):
+    with pytest.raises(ValueError, match="--input-scale"):
         mcn.predict(own_file, tmp_path)
     image = read_image(tmp_path / "a" / "000.png", (8, 8, 1))[None].astype("float32")
     expected = array(keras.models.load_model(own_file)(image / 255))

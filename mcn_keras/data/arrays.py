@@ -1,5 +1,6 @@
 """NumPy arrays, `.npz` files and scikit-learn's digits."""
 
+import functools
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike
 from mcn_keras.data.dataset import InputShape, Source, Split
 from mcn_keras.data.images import Conformed
 from mcn_keras.data.labels import check_finite, read_labels
+from mcn_keras.data.pixel_range import PixelRange, find_range, to_bytes
 
 MAX_NPZ_BYTES = 16 * 2**30
 MIN_OBLONG_SIDE = 16
@@ -99,9 +101,10 @@ def array_source(
             )
     first_key = next(iter(raw_x))
     of_images = _are_images(raw_x[first_key], series, notes)
-    inputs = (
-        as_images(raw_x, notes) if of_images else {k: as_features(x, k) for k, x in raw_x.items()}
-    )
+    inputs = {k: (_as_images if of_images else as_features)(x, k) for k, x in raw_x.items()}
+    own_range = _range_of(inputs) if of_images else None
+    if own_range == (0, 1):
+        notes.append("The pixels lay in 0-1 and were multiplied by 255. The model takes 0-255.")
     first = inputs[first_key]
     sizes = {key: x.shape[1 : 3 if of_images else None] for key, x in inputs.items()}
     for key, size in sizes.items():
@@ -111,15 +114,20 @@ def array_source(
             )
     labels = read_labels(raw_y, arrays.get("class_names"), task, of_images)
 
-    def read(split: str, shape: InputShape) -> Split:
-        x, y = inputs[f"x_{splits[split]}"], labels.arrays[f"y_{splits[split]}"]
+    @functools.cache
+    def converted(key: str, pixel_range: PixelRange | None) -> np.ndarray:
+        return _in_bytes(inputs[key], pixel_range or own_range) if of_images else inputs[key]
+
+    def read(split: str, shape: InputShape, pixel_range: PixelRange | None) -> Split:
+        x, y = converted(f"x_{splits[split]}", pixel_range), labels.arrays[f"y_{splits[split]}"]
         return Split.whole(Conformed(x, shape), y)
 
     shape = (*first.shape[1:3], min(first.shape[3], 3)) if of_images else first.shape[1:]
     # Grayscale sets are mostly handwriting and scans, where left and right matter.
     mirror = of_images and shape[-1] > 1 and labels.task != "regression"
-    facts = (labels.named, mirror, notes, False, labels.task, labels.one_hot)
-    return Source(name, labels.names, shape, list(splits), read, *facts)
+    facts = (labels.named, mirror, notes + labels.notes, False, labels.task, labels.one_hot)
+    found = None if own_range in ((0, 1), (0, 255)) else own_range
+    return Source(name, labels.names, shape, list(splits), read, *facts, pixel_range=found)
 
 
 def _as_array(arrays: Mapping[str, ArrayLike], key: str) -> np.ndarray:
@@ -161,15 +169,12 @@ def as_features(x: np.ndarray, key: str) -> np.ndarray:
     return np.asarray(x[:, None] if x.ndim == 1 else x, "float32")
 
 
-def as_images(arrays: Mapping[str, np.ndarray], notes: list[str]) -> dict[str, np.ndarray]:
-    """Arrays of images in any usual layout and scale, as channels-last uint8."""
-    shaped = {key: _channels_last(value, key) for key, value in arrays.items()}
-    unit = [key for key, images in shaped.items() if _has_unit_scale(images, key)]
-    if unit and len(unit) < len(shaped):
-        raise ValueError(f"Only {' and '.join(unit)} lies in 0-1; put all images on one scale.")
-    if unit:
-        notes.append("The pixels lay in 0-1 and were multiplied by 255. The model takes 0-255.")
-    return {key: _to_bytes(images, 255 if unit else 1) for key, images in shaped.items()}
+def _as_images(images: np.ndarray, key: str) -> np.ndarray:
+    images = _channels_last(images, key)
+    if images.dtype.kind == "f" and not np.isfinite([images.min(), images.max()]).all():
+        first = next(i for i, image in enumerate(images) if not np.isfinite(image).all())
+        raise ValueError(f"{key} has NaN or infinite pixels, first in row {first}.")
+    return images
 
 
 def _channels_last(images: np.ndarray, key: str) -> np.ndarray:
@@ -187,27 +192,26 @@ def _channels_last(images: np.ndarray, key: str) -> np.ndarray:
     )
 
 
-def _has_unit_scale(images: np.ndarray, key: str) -> bool:
-    if images.dtype == np.uint8:
-        return False
-    low, high = float(images.min()), float(images.max())
-    if not np.isfinite([low, high]).all():
-        first = next(i for i, image in enumerate(images) if not np.isfinite(image).all())
-        raise ValueError(f"{key} has NaN or infinite pixels, first in row {first}.")
-    # Resizing in floating point overshoots a little.
-    unit = images.dtype.kind in "bf" and high <= 1.001
-    if low < (-0.001 if unit else -0.499) or high >= 255.5:
-        raise ValueError(
-            f"{key} has pixels from {low:g} to {high:g}. Give raw pixels, 0-255: the model "
-            "normalises them itself."
-        )
-    return unit
+def _range_of(arrays: Mapping[str, np.ndarray]) -> PixelRange:
+    """That of the first array, which the others must roughly share."""
+    ranges = {
+        key: (0, 255) if x.dtype == np.uint8 else find_range(np.array_split(x, min(len(x), 64)))
+        for key, x in arrays.items()
+    }
+    (first_key, first), *_ = ranges.items()
+    for key, other in ranges.items():
+        if not 1 / 10 < (other[1] - other[0]) / (first[1] - first[0]) < 10:
+            raise ValueError(
+                f"{key} has pixels from {other[0]:g} to {other[1]:g}, but {first_key} from "
+                f"{first[0]:g} to {first[1]:g}. Put all images on one scale."
+            )
+    return first
 
 
-def _to_bytes(images: np.ndarray, scale: int) -> np.ndarray:
+def _in_bytes(images: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
     if images.dtype == np.uint8:
         return np.ascontiguousarray(images)
     result = np.empty(images.shape, "uint8")
     for start in range(0, len(images), 256):
-        result[start : start + 256] = np.rint(images[start : start + 256] * np.float32(scale))
+        result[start : start + 256] = to_bytes(images[start : start + 256], pixel_range or (0, 255))
     return result

@@ -1,16 +1,17 @@
 """Decoded images on disk, so that files are decoded once and memory stays flat."""
 
 import hashlib
+import io
 import json
 import math
 import mmap
 import os
 import shutil
 import weakref
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import platformdirs
@@ -18,10 +19,17 @@ from filelock import FileLock
 
 from mcn_keras.data.dataset import InputShape, Rows
 from mcn_keras.data.images import DECODE_THREADS, ImageFile, pixel_limit, read_image
+from mcn_keras.data.marks import THUMBNAIL_SIZE, Marks, hash_of, thumbnails_of
 from mcn_keras.data.parallel import map_ahead
+from mcn_keras.data.pixel_range import PixelRange
 
 # Raise this when `read_image` starts to give other pixels.
-DECODER_VERSION = 1
+DECODER_VERSION = 2
+# An image's entry in the index. `check` is the checksum of its pixels and of the fields before it.
+ENTRY = np.dtype(
+    [("key", "<u8"), ("hash", "<u8"), ("thumbnail", "u1", THUMBNAIL_SIZE), ("check", "<u4")]
+)
+CHECKED_ROWS = 32
 
 
 class CachedPixels:
@@ -34,7 +42,8 @@ class CachedPixels:
     def __getitem__(self, rows: Rows) -> np.ndarray:
         # A mapping kept open would count every page it has touched as this process's memory.
         mapping = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
-        return np.frombuffer(mapping, "uint8").reshape(-1, *self.shape)[rows]
+        whole = len(mapping) - len(mapping) % math.prod(self.shape)
+        return np.frombuffer(mapping, "uint8", whole).reshape(-1, *self.shape)[rows]
 
 
 def cache_root() -> Path:
@@ -42,42 +51,70 @@ def cache_root() -> Path:
 
 
 def cached_images(
-    origin: str, shape: InputShape, keys: Sequence[str], files: Callable[[], Iterable[ImageFile]]
-) -> CachedPixels:
-    """The images of `files()` at `shape`. Only those with a new key are decoded.
+    origin: str,
+    shape: InputShape,
+    keys: Sequence[str],
+    files: Callable[[], Iterable[ImageFile]],
+    pixel_range: PixelRange | None = None,
+) -> tuple[CachedPixels, Marks]:
+    """The images of `files()` at `shape`. Only those with a new key, or damaged, are decoded.
 
     Args:
         origin: Names the collection; its outdated copy is deleted.
         keys: For each file, a text that changes when the file does.
     """
-    folder = cache_root() / "images" / _digest([origin, shape, DECODER_VERSION])
+    folder = cache_root() / "images" / digest([origin, shape])
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-    current = folder / f"{_digest(list(keys))}.pixels"
+    decoding = repr([DECODER_VERSION, pixel_range])
+    current = folder / f"{digest([decoding, *keys])}.pixels"
     with FileLock(folder / "lock"):
-        if not (current.exists() and current.stat().st_size == len(keys) * math.prod(shape)):
-            outdated = [path for path in folder.glob("*.pixels") if path != current]
-            _write(current, shape, keys, files(), _rows_by_key(outdated, shape))
-            for path in outdated:
-                with suppress(PermissionError):  # Windows keeps a file that a run has open.
-                    path.unlink()
-                    path.with_suffix(".json").unlink()
-        return CachedPixels(current, shape)
+        if not _Entry(current, shape).is_whole(len(keys)):
+            earlier = [_Entry(path, shape) for path in folder.glob("*.pixels")]
+            _write(current, shape, pixel_range, decoding, keys, files(), earlier)
+            for path in folder.glob("*.*"):
+                if path.stem != current.stem:
+                    with suppress(PermissionError):  # Windows keeps a file that a run has open.
+                        path.unlink()
+        entry = _Entry(current, shape)
+        return entry.pixels, Marks(np.array(entry.index["hash"]), entry.index["thumbnail"])
 
 
-def _rows_by_key(paths: list[Path], shape: InputShape) -> dict[str, tuple[CachedPixels, int]]:
-    known: dict[str, tuple[CachedPixels, int]] = {}
-    for path in paths:
-        pixels, keys = CachedPixels(path, shape), json.loads(path.with_suffix(".json").read_text())
-        known |= {key: (pixels, row) for row, key in enumerate(keys)}
-    return known
+class _Entry:
+    """A collection's pixels and their index, or as much of them as is there."""
+
+    def __init__(self, path: Path, shape: InputShape) -> None:
+        self.index: np.ndarray = np.zeros(0, ENTRY)
+        with suppress(OSError, ValueError):
+            index = path.with_suffix(".index")
+            count = min(
+                path.stat().st_size // math.prod(shape), index.stat().st_size // ENTRY.itemsize
+            )
+            self.pixels = CachedPixels(path, shape)
+            self.index = np.memmap(index, ENTRY, "r", shape=count).view(np.ndarray)
+
+    def row(self, row: int) -> tuple[bytes, bytes] | None:
+        """An image's pixels and index entry, if they are undamaged."""
+        pixels, entry = self.pixels[[row]].tobytes(), self.index[row].tobytes()
+        return (pixels, entry) if entry == _with_check(entry[:-4], pixels) else None
+
+    def is_whole(self, count: int) -> bool:
+        rows = np.linspace(0, count - 1, CHECKED_ROWS).astype(int)
+        return len(self.index) == count and all(map(self.row, rows))
+
+
+def _with_check(fields: bytes, pixels: bytes) -> bytes:
+    # A share of the pixels shows a lost or shifted block, and costs next to nothing.
+    return fields + zlib.crc32(pixels[::61], zlib.crc32(fields)).to_bytes(4, "little")
 
 
 def _write(
     target: Path,
     shape: InputShape,
+    pixel_range: PixelRange | None,
+    decoding: str,
     keys: Sequence[str],
     files: Iterable[ImageFile],
-    known: dict[str, tuple[CachedPixels, int]],
+    earlier: list[_Entry],
 ) -> None:
     folder, needed = target.parent, len(keys) * math.prod(shape)
     if needed > shutil.disk_usage(folder).free:
@@ -85,32 +122,45 @@ def _write(
             f"The decoded images need {needed / 1e9:.1f} GB in {folder}. Free that much, set "
             "MCN_CACHE_DIR to another disk, or choose a smaller image size."
         )
+    known = {
+        key: (old, row) for old in earlier for row, key in enumerate(old.index["key"].tolist())
+    }
 
-    def pixels_or_problem(item: tuple[str, ImageFile]) -> bytes | str:
-        key, file = item
-        if key in known:
-            pixels, row = known[key]
-            return pixels[[row]].tobytes()
+    def row_or_problem(item: tuple[str, ImageFile]) -> tuple[bytes, bytes] | str:
+        name, file = item
+        key = hash_of((decoding + name).encode(errors="backslashreplace"))
+        if key in known and (kept := _Entry.row(*known[key])):
+            return kept
         try:
-            return read_image(file, shape).tobytes()
-        except ValueError as error:
-            return f"{file if isinstance(file, Path) else key}: {error}"
+            content = (
+                file.getvalue() if isinstance(file, io.BytesIO) else Path(str(file)).read_bytes()
+            )
+            image = read_image(io.BytesIO(content), shape, pixel_range)
+        except (ValueError, OSError) as error:
+            return f"{file if isinstance(file, str) else name}: {getattr(error, 'strerror', error)}"
+        fields = (
+            np.array([key, hash_of(content)], "<u8").tobytes()
+            + thumbnails_of(image[None]).tobytes()
+        )
+        return (pixels := image.tobytes()), _with_check(fields, pixels)
 
-    problems, draft = [], folder / "draft"
+    problems, drafts = [], (folder / "draft", folder / "draft-index")
     try:
-        with draft.open("wb") as output, pixel_limit():
+        with drafts[0].open("wb") as pixels, drafts[1].open("wb") as index, pixel_limit():
             items = zip(keys, files, strict=True)
-            for result in map_ahead(pixels_or_problem, items, DECODE_THREADS, chunk=16):
+            for result in map_ahead(row_or_problem, items, DECODE_THREADS, chunk=16):
                 if isinstance(result, str):
                     problems.append(result)
                 else:
-                    output.write(result)
+                    pixels.write(result[0])
+                    index.write(result[1])
         if problems:
             raise UnreadableImages(problems)
-        target.with_suffix(".json").write_text(json.dumps(list(keys)))
-        draft.replace(target)
+        drafts[1].replace(target.with_suffix(".index"))
+        drafts[0].replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        for draft in drafts:
+            draft.unlink(missing_ok=True)
 
 
 class UnreadableImages(ValueError):
@@ -119,5 +169,5 @@ class UnreadableImages(ValueError):
         self.problems = problems
 
 
-def _digest(value: Any) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]

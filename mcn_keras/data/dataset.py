@@ -1,4 +1,4 @@
-"""The dataset types, and holding out a share of a split."""
+"""The dataset types, and drawing a sample of a split."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,8 +6,13 @@ from typing import Protocol
 
 import numpy as np
 
+from mcn_keras.data.marks import Marks, array_marks
+from mcn_keras.data.pixel_range import PixelRange
+
 type InputShape = tuple[int, ...]
 type Rows = np.ndarray | slice | list[int]
+
+UNMARKED = Marks(np.zeros(0, "uint64"))
 
 
 class Store(Protocol):
@@ -28,11 +33,12 @@ class Split:
     labels: np.ndarray
     rows: np.ndarray
     origin: str = ""
+    marks: Marks = field(default=UNMARKED, repr=False)
 
     @classmethod
-    def whole(cls, store: Store, labels: np.ndarray) -> "Split":
+    def whole(cls, store: Store, labels: np.ndarray, marks: Marks = UNMARKED) -> "Split":
         dtype = "int32" if labels.ndim == 1 else "float32"
-        return cls(store, labels.astype(dtype), np.arange(len(labels)))
+        return cls(store, labels.astype(dtype), np.arange(len(labels)), marks=marks)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -46,21 +52,21 @@ class Split:
     def strata(self) -> np.ndarray:
         return self.labels if self.labels.ndim == 1 else np.zeros(len(self), "int32")
 
+    def found_marks(self) -> Marks:
+        """Files are marked as they are decoded, and arrays only when that is needed."""
+        if self.marks is not UNMARKED:
+            return self.marks
+        return array_marks(getattr(self.store, "images", self.store))  # type: ignore[arg-type]
+
     def subset(self, positions: np.ndarray) -> "Split":
         return replace(self, labels=self.labels[positions], rows=self.rows[positions])
 
-    def hold_out(self, count: int, seed: int) -> tuple["Split", "Split"]:
-        """The rest, and `count` images drawn evenly from the classes, each of which keeps one."""
-        order, spare = self._stratified_order(seed)
-        cut = len(self) - min(count, spare)
-        return self.subset(np.sort(order[:cut])), self.subset(np.sort(order[cut:]))
-
     def sample(self, count: int, seed: int) -> "Split":
-        return self.subset(np.sort(self._stratified_order(seed)[0][:count]))
+        return self.subset(np.sort(self.stratified_order(seed)[:count]))
 
-    def _stratified_order(self, seed: int) -> tuple[np.ndarray, int]:
+    def stratified_order(self, seed: int) -> np.ndarray:
         """An order that starts with one image of each class, and in which every prefix has the
-        classes' proportions; and how many images follow that start.
+        classes' proportions.
 
         scikit-learn's stratified split refuses the tiny classes that real folders have.
         """
@@ -70,8 +76,18 @@ class Split:
         counts = np.unique(self.strata, return_counts=True)[1]
         rank = np.arange(len(self)) - np.repeat(np.cumsum(counts) - counts, counts)
         share = (rank + np.repeat(random.random(len(counts)), counts)) / np.repeat(counts, counts)
-        order = by_class[np.argsort(np.where(rank == 0, -1, share), kind="stable")]
-        return order, len(self) - len(counts)
+        return by_class[np.argsort(np.where(rank == 0, -1, share), kind="stable")]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How the user wants data read. `columns` are the inputs that a model takes from a table."""
+
+    task: str | None = None
+    series: bool | None = None
+    label: str | None = None
+    group: str | None = None
+    columns: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -80,24 +96,37 @@ class Source:
 
     Attributes:
         splits: Those of `train`, `validation` and `test` that it has.
-        read: Reads one split at a given input shape.
+        reader: Reads one split at a given input shape and pixel range.
         named: Whether the class names came with the data, or are just the labels' numbers.
         mirror: Whether a mirrored image can be taken to keep its class.
         notes: What a user should know about how the data was read.
         one_hot: Whether the classes came as one-hot rows.
+        is_folder: Whether the inputs are the user's own image files.
+        pixel_range: The values that become 0 and 255, where the pixels are not bytes.
+        columns: The names of the inputs, for a table of numbers.
+        keep_splits: Whether the given splits stay whole even where they repeat one another.
+        judges_on_validation: Whether a given validation split must serve as one, even where there
+            is no test split.
     """
 
     name: str
     class_names: tuple[str, ...]
     input_shape: InputShape
     splits: Sequence[str]
-    read: Callable[[str, InputShape], Split]
+    reader: Callable[[str, InputShape, PixelRange | None], Split]
     named: bool = True
     mirror: bool = True
     notes: list[str] = field(default_factory=list)
     is_folder: bool = False
     task: str = "classification"
     one_hot: bool = False
+    pixel_range: PixelRange | None = None
+    columns: tuple[str, ...] = ()
+    keep_splits: bool = True
+    judges_on_validation: bool = False
+
+    def read(self, split: str, shape: InputShape) -> Split:
+        return self.reader(split, shape, self.pixel_range)
 
     def filled(self, shape: Sequence[int | None]) -> InputShape:
         """A model's input shape, with the data's sizes where it leaves them open."""
@@ -120,7 +149,10 @@ class Source:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Three disjoint splits of inputs of one shape. `class_names` has a name for each output."""
+    """Three disjoint splits of inputs of one shape. `class_names` has a name for each output.
+
+    `repeated` marks the test inputs that repeat a training input, where the splits were kept.
+    """
 
     name: str
     class_names: tuple[str, ...]
@@ -134,6 +166,9 @@ class Dataset:
     one_hot: bool = False
     named: bool = True
     is_folder: bool = False
+    pixel_range: PixelRange | None = None
+    columns: tuple[str, ...] = ()
+    repeated: np.ndarray = field(default_factory=lambda: np.zeros(0, bool), repr=False)
 
     @property
     def image_shape(self) -> InputShape:

@@ -1,9 +1,15 @@
 """Arrays of labels in any usual form, and the task that they imply."""
 
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from mcn_keras.suggest import some_of
 
 # More distinct whole numbers than this, with gaps between them, are quantities.
 MAX_SCATTERED_CLASSES = 20
@@ -16,6 +22,7 @@ class Labels(NamedTuple):
     names: tuple[str, ...]
     arrays: dict[str, np.ndarray]
     named: bool
+    notes: list[str]
     one_hot: bool = False
 
 
@@ -27,12 +34,13 @@ def read_labels(
     is_text = any(y.dtype.kind == "U" for y in arrays.values())
     if not task:
         keep_classes = of_images or names is not None
-        task = "classification" if is_text else _implied_task(first, first_key, keep_classes)
+        task = "classification" if is_text else implied_task(first, first_key, keep_classes)
     if task == "classification":
         classes = {key: _as_classes(y, key) for key, y in arrays.items()}
-        return Labels(
-            task, *_number_classes(classes, names), is_text or names is not None, first.ndim == 2
-        )
+        notes: list[str] = []
+        titles, numbered = _number_classes(classes, names, notes)
+        named = names is not None or (is_text and not all(map(str.isdecimal, titles)))
+        return Labels(task, titles, numbered, named, notes, first.ndim == 2)
     columns = {key: y.reshape(len(y), -1) for key, y in arrays.items()}
     count = columns[first_key].shape[1]
     if is_text or (task == "multilabel" and count == 1):
@@ -43,10 +51,33 @@ def read_labels(
             raise ValueError(f"{key} has {y.shape[1]} columns, but {first_key} has {count}.")
         if task == "multilabel":
             check_rows(np.isin(y, (0, 1)), y, key, "but each label must be 0 or 1")
-    titles = range(count) if names is None else _as_text(np.ravel(names))
+    titles = tuple(map(str, range(count) if names is None else _as_text(np.ravel(names))))
     if len(titles) != count or len(set(titles)) < count:
         raise ValueError(f"class_names must name each of the {count} columns of {first_key} once.")
-    return Labels(task, tuple(map(str, titles)), columns, names is not None)
+    return Labels(task, titles, columns, names is not None, [])
+
+
+def same_spelling(names: Iterable[str], notes: list[str]) -> list[str]:
+    """Each name as it is most often written, where some differ only in spaces or letter case.
+
+    Single letters keep their case, since a data set of characters has both.
+    """
+    # macOS writes "é" as two characters, other systems as one.
+    names = [unicodedata.normalize("NFC", name) for name in names]
+    usual: dict[str, str] = {}
+    spelling = {}
+    for name, _ in Counter(names).most_common():
+        tidy = " ".join(name.split()) or name
+        spelling[name] = usual.setdefault(tidy.casefold() if len(tidy) > 1 else tidy, tidy)
+    if merged := [f"{x!r} as {to!r}" for x, to in spelling.items() if x.strip() != to]:
+        notes.append(f"Spellings of one class were joined: {some_of(merged)}.")
+    return [spelling[name] for name in names]
+
+
+def in_order(names: Iterable[str]) -> tuple[str, ...]:
+    names = sorted(names)
+    is_numbered = all(re.fullmatch(r"-?\d+", name) for name in names)
+    return tuple(sorted(names, key=int) if is_numbered else names)
 
 
 def check_rows(valid: np.ndarray, values: np.ndarray, key: str, complaint: str) -> None:
@@ -83,7 +114,7 @@ def _checked(labels: np.ndarray, key: str) -> np.ndarray:
     return labels
 
 
-def _implied_task(labels: np.ndarray, key: str, keep_classes: bool) -> str:
+def implied_task(labels: np.ndarray, key: str, keep_classes: bool) -> str:
     if labels.ndim == 2 and np.isin(labels, (0, 1)).all():
         return "classification" if (labels.sum(axis=1) == 1).all() else "multilabel"
     if labels.ndim == 2:
@@ -126,19 +157,25 @@ def _as_text(values: np.ndarray) -> np.ndarray:
 
 
 def _number_classes(
-    labels: dict[str, np.ndarray], given_names: ArrayLike | None
+    labels: dict[str, np.ndarray], given_names: ArrayLike | None, notes: list[str]
 ) -> tuple[tuple[str, ...], dict[str, np.ndarray]]:
     """The class names, and the labels as positions among them."""
     is_text = {values.dtype.kind == "U" for values in labels.values()}
     if len(is_text) > 1:
         raise ValueError(f"{' and '.join(labels)} must all be numbers or all be names.")
+    if is_text == {True} and given_names is None:
+        spelt = same_spelling(np.concatenate(list(labels.values())).tolist(), notes)
+        parts = np.split(np.array(spelt), np.cumsum([len(x) for x in labels.values()])[:-1])
+        labels = dict(zip(labels, parts, strict=True))
     first_key, first = next(iter(labels.items()))
+    starts_at_one = is_text == {False} and int(min(x.min() for x in labels.values())) == 1
     if given_names is not None:
         names, origin = _as_text(np.ravel(given_names)).tolist(), "class_names"
         if len(set(names)) < len(names):
             raise ValueError(f"class_names repeats {max(names, key=names.count)!r}.")
+        starts_at_one = starts_at_one and int(first.max()) == len(names)
     elif is_text == {True}:
-        names, origin = np.unique(first).tolist(), first_key
+        names, origin = list(in_order(set(first.tolist()))), first_key
     else:
         count, used = int(first.max()) + 1, len(np.unique(first))
         if first_key == "y_train" and count > 2 * used:
@@ -146,18 +183,23 @@ def _number_classes(
                 f"y_train has {used} different labels, yet they reach {count - 1}, which is out of "
                 "range. Number the classes from 0, add class_names, or set the task to regression."
             )
-        names, origin = [str(number) for number in range(min(count, 2**20))], first_key
+        names, origin = (
+            [str(number) for number in range(starts_at_one, min(count, 2**20))],
+            first_key,
+        )
     position = {name: index for index, name in enumerate(names)}
     numbered = {}
     for key, values in labels.items():
         numbers = (
-            np.array([position.get(v, len(names)) for v in values]) if True in is_text else values
+            np.array([position.get(v, len(names)) for v in values])
+            if True in is_text
+            else values - starts_at_one
         )
         if numbers.max() >= len(names):
             row = int((numbers >= len(names)).argmax())
             raise ValueError(
                 f"{key}[{row}] is {values[row].item()!r}, out of range for the {len(names)} "
-                f"classes of {origin} (0 to {len(names) - 1})."
+                f"classes of {origin} ({some_of(names)})."
             )
         numbered[key] = numbers
     return tuple(names), numbered

@@ -11,7 +11,8 @@ import numpy as np
 
 from mcn_keras.data.cache import cached_images
 from mcn_keras.data.dataset import InputShape, Source, Split
-from mcn_keras.data.images import survey
+from mcn_keras.data.images import SURVEYED, survey
+from mcn_keras.data.pixel_range import PixelRange
 from mcn_keras.suggest import did_you_mean
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 # name[/config][:version]. A "namespace:name" is left out, since it downloads code and runs it.
 NAME = re.compile(r"[a-z][a-z0-9_]*(/[\w.=-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?")
-LOCAL_DATA = "Local data works too: pass an .npz file or a folder of class folders."
+LOCAL_DATA = "Local data works too: pass a folder, a table, an .npz file or CIFAR's binary archive."
 COLOUR_DIGITS = ("svhn_cropped", "cmaterdb")
 
 
@@ -53,26 +54,30 @@ def tfds_source(name: str | Path) -> Source:
     if not splits:
         raise ValueError(f"{name} has no labelled train or test split: {list(builder.info.splits)}")
 
-    def read(split: str, shape: InputShape) -> Split:
+    def read(split: str, shape: InputShape, pixel_range: PixelRange | None) -> Split:
         stored = splits[split]
         labels = np.fromiter(column(stored, label_key), "int32")
         written = (Path(builder.data_dir) / "dataset_info.json").stat().st_mtime_ns
         keys = [f"{stored}[{row}]:{written}" for row in range(len(labels))]
-        pixels = cached_images(
+        pixels, marks = cached_images(
             f"{builder.data_dir}:{stored}",
             shape,
             keys,
             lambda: map(io.BytesIO, column(stored, image_key)),
+            pixel_range,
         )
-        return Split.whole(pixels, labels).subset(np.flatnonzero(labels >= 0))
+        return Split.whole(pixels, labels, marks).subset(np.flatnonzero(labels >= 0))
 
     features = builder.info.features
-    shape, colour = survey(map(io.BytesIO, column(next(iter(splits.values())), image_key, 64)))
+    sample = column(next(iter(splits.values())), image_key, SURVEYED)
+    shape, colour, found = survey(list(map(io.BytesIO, sample)))
     if features[image_key].shape[-1] == 1:
         shape = (*shape[:2], 1)
     mirror = colour and builder.name not in COLOUR_DIGITS
     names = tuple(features[label_key].names)
-    return Source(builder.name, names, shape, list(splits), read, True, mirror, notes)
+    return Source(
+        builder.name, names, shape, list(splits), read, True, mirror, notes, pixel_range=found
+    )
 
 
 def _prepare(tfds: ModuleType, builder: "DatasetBuilder") -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from keras import ops
 
 from mcn_keras.graph.outputs import as_probabilities, image_shape_of, output_kind, single_output
+from mcn_keras.graph.pixel_range import in_own_range
 from mcn_keras.graph.precision import computing_in, exact_products
 from mcn_keras.models.views import over_views
 
@@ -21,7 +22,7 @@ def probe_inputs(model: keras.Model) -> np.ndarray:
     shape = (spec.shape[0] or PROBES, *(size or UNKNOWN_SIZE for size in spec.shape[1:]))
     if image_shape_of(model):
         tints = random.integers(0, 128, (shape[0], 1, 1, shape[-1]))
-        return (tints + random.integers(0, 128, shape)).astype("float32")
+        return in_own_range(model, (tints + random.integers(0, 128, shape)).astype("float32"))
     is_float = "float" in spec.dtype
     return (random.normal(size=shape) if is_float else random.integers(0, 2, shape)).astype(
         spec.dtype

@@ -10,13 +10,15 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from mcn_keras.data.load import DataSpec, open_source
+from mcn_keras.data.load import DataSpec
 from mcn_keras.deploy import checking, edge, writers
 from mcn_keras.deploy.folding import fold
 from mcn_keras.graph.outputs import class_names_of, image_shape_of, is_regression, output_kind
+from mcn_keras.graph.pixel_range import in_own_range
 from mcn_keras.models.files import ModelOrPath, load_model, save_model
 from mcn_keras.models.input_scale import taking_raw_pixels
 from mcn_keras.models.views import check_views
+from mcn_keras.runs import source_for
 from mcn_keras.suggest import did_you_mean
 
 SUFFIXES = {"keras": ".keras", "litert": ".tflite", "onnx": ".onnx"}
@@ -43,7 +45,8 @@ def export(
         format: `"savedmodel"`; `"keras"`, for a file that loads without this package; `"litert"`
             or `"onnx"`. Default: by the suffix of `destination`, or else `"savedmodel"`.
         views: How many test-time views the export averages: 1, 2 or 6.
-        input_scale: The pixels that your own model takes, if not 0-255. The export takes 0-255.
+        input_scale: The pixels that your own model takes, unless its first layers show that.
+            The export takes 0-255.
         int8: Data, as for `train`, on whose images a LiteRT model is calibrated to 8 bits.
         verbose: Whether to print the path, and what the check found.
 
@@ -143,11 +146,12 @@ def _int8_images(model: keras.Model, data: DataSpec) -> tuple[np.ndarray, np.nda
         or (output[1] == 1 and output_kind(model) == "values")
     ):
         raise ValueError(f"int8 is for image classifiers, and {model.name!r} is not one.")
-    source = open_source(data)
+    source = source_for(model, data)
     split = source.read(source.splits[0], source.filled(shape))
     if len(split) < 20:
         raise ValueError(f"int8 needs at least 20 images, but {source.name} has {len(split)}.")
     images = split.sample(2 * CALIBRATION_IMAGES, 0).images()
+    images = in_own_range(model, images)
     return images[::2], images[1::2]
 
 

@@ -2,22 +2,30 @@
 
 import tensorflow as tf
 
+from mcn_keras.data.images import NEARLY_WHITE
+from mcn_keras.graph.pixel_range import PixelRange
+
 TIFF_MAGICS = (b"II*\x00", b"MM\x00*")
 # The bit depth and colour type in a PNG header.
 SHALLOW_GREY_PNG = (b"\x01\x00", b"\x02\x00", b"\x04\x00")
+DEEP_PNG = (b"\x10\x00", b"\x10\x02")
 ORIENTATION_TAG = 0x0112
 # Pillow's ITU-R 601 weights.
 LUMA = (19595 / 65536, 38470 / 65536, 7471 / 65536)
 
 
-def read_image(contents: tf.Tensor, shape: tuple[int | None, int | None, int]) -> tf.Tensor:
+def read_image(
+    contents: tf.Tensor,
+    shape: tuple[int | None, int | None, int],
+    pixel_range: PixelRange | None = None,
+) -> tf.Tensor:
     """An encoded file as float32 pixels: upright, on white, and stretched to `shape`."""
     height, width, channels = shape
     image = tf.cond(
         tf.io.is_jpeg(contents),
         # The default method is faster, and several grey levels away from Pillow.
         lambda: tf.io.decode_jpeg(contents, 3, dct_method="INTEGER_ACCURATE"),
-        lambda: _decode_on_white(contents),
+        lambda: _decode_deep(contents, pixel_range) if pixel_range else _decode_on_white(contents),
     )
     image = _turn_upright(image, _exif_orientation(contents))
     if channels == 1:
@@ -45,6 +53,21 @@ def _round(values: tf.Tensor) -> tf.Tensor:
     return tf.floor(values + 0.5001)
 
 
+def scaled(values: tf.Tensor, pixel_range: PixelRange) -> tf.Tensor:
+    low, high = pixel_range
+    return (tf.cast(values, tf.float32) - low) * (255 / (high - low))
+
+
+def _decode_deep(contents: tf.Tensor, pixel_range: PixelRange) -> tf.Tensor:
+    def decode() -> tf.Tensor:
+        image = scaled(tf.io.decode_png(contents, 3, tf.uint16), pixel_range)
+        return tf.cast(tf.round(tf.clip_by_value(image, 0, 255)), tf.uint8)
+
+    is_deep = tf.reduce_any(tf.strings.substr(contents, 24, 2) == DEEP_PNG)
+    is_png = tf.strings.substr(contents, 1, 3) == b"PNG"
+    return tf.cond(is_png & is_deep, decode, lambda: _decode_on_white(contents))
+
+
 def _decode_on_white(contents: tf.Tensor) -> tf.Tensor:
     # Asked for an alpha channel, TensorFlow garbles grey PNGs of under 8 bits.
     is_shallow_grey = tf.reduce_any(tf.strings.substr(contents, 24, 2) == SHALLOW_GREY_PNG)
@@ -56,7 +79,9 @@ def _decode_on_white(contents: tf.Tensor) -> tf.Tensor:
 
     def blend() -> tf.Tensor:
         colour, alpha = tf.split(tf.cast(image, tf.float32), [3, 1], axis=-1)
-        return tf.cast(_round(255 + (colour - 255) * alpha / 255), tf.uint8)
+        on_white = _round(255 + (colour - 255) * alpha / 255)
+        vanishes = tf.reduce_min(on_white) >= NEARLY_WHITE
+        return tf.cast(tf.where(vanishes, _round(colour * alpha / 255), on_white), tf.uint8)
 
     def opaque() -> tf.Tensor:
         return tf.broadcast_to(image, tf.concat([tf.shape(image)[:2], [3]], 0))

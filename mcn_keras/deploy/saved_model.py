@@ -19,7 +19,9 @@ from mcn_keras.graph.outputs import (
     output_kind,
     single_output,
 )
+from mcn_keras.graph.pixel_range import pixel_range_of, without_pixel_range
 from mcn_keras.models.views import over_views
+from mcn_keras.startup import silenced
 
 WARMUP_SIZE = 64
 
@@ -47,6 +49,7 @@ def network_function(
 
 def write_saved_model(folded: keras.Model, folder: Path, views: int = 1) -> None:
     """Writes a folded model with its signatures and warm-up requests."""
+    pixel_range, folded = pixel_range_of(folded), without_pixel_range(folded)
     kind, image_shape, spec = output_kind(folded), image_shape_of(folded), folded.inputs[0]
     network = network_function(folded, views, for_server=True)
 
@@ -75,10 +78,11 @@ def write_saved_model(folded: keras.Model, folder: Path, views: int = 1) -> None
         height, width, channels = image_shape
 
         def from_pixels(images: tf.Tensor) -> dict[str, tf.Tensor]:
+            images = preprocess.scaled(images, pixel_range) if pixel_range else images
             return answer(network(preprocess.resize(images, height, width)))
 
         def read(contents: tf.Tensor) -> tf.Tensor:
-            return preprocess.read_image(contents, image_shape)
+            return preprocess.read_image(contents, image_shape, pixel_range)
 
         def from_files(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
             if height and width:
@@ -110,7 +114,7 @@ def running(folder: Path) -> Iterator[Callable[[np.ndarray], np.ndarray]]:
     """Answers requests in a graph session, as TF Serving does."""
     with closing(tf.compat.v1.Session(graph=tf.Graph())) as runtime:
         # The loader that TF Serving mirrors is deprecated in Python, and would log that.
-        with runtime.graph.as_default(), _errors_only():
+        with runtime.graph.as_default(), _errors_only(), silenced():
             loaded = tf.compat.v1.saved_model.load(runtime, ["serve"], str(folder))
         signature = loaded.signature_def["serving_default"]
         (source,), outputs = signature.inputs.values(), signature.outputs

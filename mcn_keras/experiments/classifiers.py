@@ -10,7 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from mcn_keras.data import Dataset, Split, load_dataset
+from mcn_keras.data import Dataset, Split
+from mcn_keras.data.load import open_source, split_source
 from mcn_keras.experiments.grid import Cell, check_settings
 from mcn_keras.experiments.records import Figures
 from mcn_keras.graph.counting import count_multiply_adds
@@ -46,7 +47,7 @@ class Training(Cell):
     def run(self, root: Path, data: str, verbose: bool) -> Figures:
         folder, wanted = self.folder(root), self.settings()
         if not run_folder.is_finished(folder):
-            options = {"strategy": "single", "saved_model": False}
+            options = {"strategy": "single", "saved_model": False, "keep_splits": True}
             base = self.base.folder(root) if self.base else None
             self._train(base, data=data, out=folder, verbose=verbose, **wanted, **options)
         stored = stored_config(folder) or {}
@@ -57,7 +58,7 @@ class Training(Cell):
             for key in ("test_accuracy", "test_loss", "parameters", "train_seconds")
         }
         # An epoch's running mean would depend on the recipe's length and augmentation.
-        seen = load_dataset(data, **{key: stored.get(key) for key in ("limit", "validation_share")})
+        seen = _as_published(data, stored.get("limit"), stored.get("validation_share"))
         loss = score(load_model(folder), seen.train.sample(SCORED_TRAINING_IMAGES, 0)).loss
         return Figures(**figures, train_loss=loss, hardware=describe_hardware())
 
@@ -104,9 +105,13 @@ class Growth(Training):
         train_deeper(str(base), max_blocks=1, seed=self.run_seed, **options)
 
 
+def _as_published(data: str, limit: int | None, validation_share: float | None) -> Dataset:
+    return split_source(replace(open_source(data), keep_splits=True), None, limit, validation_share)
+
+
 def check_data(data: str, wanted: str) -> None:
     """Results are filed under the paper's dataset, so no other may stand in for it."""
-    found = load_dataset(data, validation_share=0)
+    found = _as_published(data, None, 0)
     sizes = len(found.train) + len(found.validation), len(found.test), len(found.class_names)
     expected = TRAINING_IMAGES, TEST_IMAGES, CLASSES[wanted]
     if (*sizes, found.image_shape) != (*expected, SHAPE):

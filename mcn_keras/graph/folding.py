@@ -10,6 +10,7 @@ from mcn_keras.graph.affine import Absorption, absorb, stock_kind
 from mcn_keras.graph.copier import Copier
 from mcn_keras.graph.lowering import lower
 from mcn_keras.graph.outputs import class_names_of
+from mcn_keras.graph.pixel_range import pixel_range_of, with_pixel_range, without_pixel_range
 from mcn_keras.graph.precision import float32_policy
 from mcn_keras.graph.trace import Call, Graph, trace
 from mcn_keras.layers.types import Config
@@ -19,6 +20,8 @@ TRAINING_ONLY = (layers.Dropout, layers.GaussianDropout, layers.GaussianNoise, l
 
 def simplify(model: keras.Model) -> keras.Model:
     """Folds normalisation into the weights before it. Layers that have no stock form are kept."""
+    if pixel_range := pixel_range_of(model):  # That layer stays, so that the range can be read.
+        return with_pixel_range(simplify(without_pixel_range(model)), pixel_range)
     with float32_policy():
         graph = trace(model, expand=lower)
         copier, inputs = _FoldingCopier(graph), graph.new_input()

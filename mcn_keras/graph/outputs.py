@@ -102,8 +102,8 @@ def _squashing(operation: keras.Operation) -> OutputKind | None:
 
 
 def names_for(model: keras.Model, data_names: tuple[str, ...]) -> tuple[str, ...]:
-    """The model's class names. One that has none takes the data's, unless those are its numbers."""
-    by_number = set(data_names) <= set(labels_of(model))
+    """The model's class names. One that has none takes the data's, or else its own numbers."""
+    by_number = set(data_names) < set(labels_of(model))
     return labels_of(model) if class_names_of(model) or by_number else data_names
 
 

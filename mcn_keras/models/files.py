@@ -48,6 +48,8 @@ def load_model(model: ModelOrPath) -> keras.Model:
         raise ValueError(f"{path} is damaged or is not a loadable Keras model: {cause}") from error
     if names:
         loaded.class_names = tuple(json.loads(names))
+    if path.name == "model.keras" and (path.parent / "config.toml").exists():
+        loaded.run_folder = str(path.parent.absolute())
     return loaded
 
 

@@ -1,6 +1,5 @@
 """Which scale of pixels a user's model takes, and making it take 0-255 instead."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -9,11 +8,13 @@ import numpy as np
 from keras import layers
 
 from mcn_keras.graph.names import INPUT_SCALE
-from mcn_keras.graph.outputs import as_probabilities, image_shape_of, output_kind
+from mcn_keras.graph.outputs import image_shape_of, output_kind, single_output
 from mcn_keras.graph.precision import float32_policy
 from mcn_keras.graph.trace import Call, all_layers, trace
 from mcn_keras.models import imagenet
+from mcn_keras.models.class_order import evident_outputs
 from mcn_keras.models.temperature import losses_by_factor
+from mcn_keras.tasks import TASKS
 
 RAW = "0-255"
 # What each scale multiplies pixels by, and then adds. The last three are keras.applications' modes.
@@ -44,15 +45,18 @@ def evident_scale(model: keras.Model) -> str | None:
 
 
 def guess_scale(
-    model: keras.Model, images: np.ndarray, labels: np.ndarray | None
+    model: keras.Model, images: np.ndarray, labels: np.ndarray, task: str | None
 ) -> tuple[str, str]:
-    """The scale that the model was trained on, and the evidence. `labels` are its classes."""
+    """The scale that the model was trained on, and the evidence.
+
+    `task` is `None` where the labels are not those of the model's outputs.
+    """
     if scale := evident_scale(model):
         return scale, "its first layers show that"
     channels = images.shape[-1]
     norms = [x for x in all_layers(model) if isinstance(x, layers.BatchNormalization)]
-    if labels is not None:
-        misfit: Callable[[np.ndarray], float] = partial(_best_loss, model, labels)
+    if task:
+        misfit: Callable[[np.ndarray], float] = partial(_best_loss, model, labels, task)
         evidence = "its loss on these images is lowest that way"
     elif norms:
         misfit = _statistics_misfit(model, norms[0])
@@ -60,7 +64,8 @@ def guess_scale(
     elif any(layer.name == "block5_conv3" for layer in all_layers(model)) and channels == 3:
         return "caffe", "it is a VGG from keras.applications"
     else:
-        return RAW, "nothing in it suggests otherwise"
+        misfit = partial(_probe_error, model, labels)
+        evidence = "its outputs tell most about the labels that way"
     misfits = {
         name: misfit((images @ matrix[:channels, :channels] + shift[:channels]).astype("float32"))
         for name, (matrix, shift) in _scales_for(channels).items()
@@ -68,10 +73,31 @@ def guess_scale(
     return min(misfits, key=misfits.__getitem__), evidence
 
 
-def _best_loss(model: keras.Model, labels: np.ndarray, x: np.ndarray) -> float:
-    answer = keras.ops.convert_to_numpy(as_probabilities(model(x), output_kind(model)))
+def _best_loss(model: keras.Model, labels: np.ndarray, task: str, x: np.ndarray) -> float:
+    answers = keras.ops.convert_to_numpy(
+        TASKS[task].answers(_outputs(model, x), output_kind(model))
+    )
+    if task != "classification":
+        return float(TASKS[task].decide(answers, labels)[-1].mean())
+    labels = evident_outputs(answers.argmax(axis=1), labels, answers.shape[1])[labels]
     # At its best confidence, since a model that is merely timid would seem to want larger pixels.
-    return min(losses_by_factor(answer, labels))
+    return min(losses_by_factor(answers, labels))
+
+
+def _probe_error(model: keras.Model, labels: np.ndarray, x: np.ndarray) -> float:
+    """The leave-one-out error of a ridge regression on the model's pooled outputs."""
+    from sklearn.linear_model import RidgeCV
+    from sklearn.preprocessing import scale
+
+    outputs = _outputs(model, x)
+    features = scale(outputs.reshape(len(x), -1, outputs.shape[-1]).mean(axis=1, dtype=float))
+    targets = labels[:, None] == np.unique(labels) if labels.ndim == 1 else scale(labels)
+    return -RidgeCV(np.geomspace(0.1, 1e4, 6)).fit(features, targets.astype(float)).best_score_
+
+
+def _outputs(model: keras.Model, x: np.ndarray) -> np.ndarray:
+    parts = (single_output(model, part) for part in np.array_split(x, 1 + x.size // 2**21))
+    return np.concatenate([keras.ops.convert_to_numpy(keras.ops.cast(y, "float32")) for y in parts])
 
 
 def _statistics_misfit(model: keras.Model, norm: layers.Layer) -> Callable[[np.ndarray], float]:
@@ -105,12 +131,11 @@ def taking_raw_pixels(
             raise ValueError(f"An input scale applies to images, and {model.name!r} takes none.")
         return model
     if not (scale := scale or evident_scale(model)):
-        warnings.warn(
-            f"{model.name!r} will get pixels of 0-255. If it was trained on another scale, such as "
-            "0-1, give that as the input scale.",
-            stacklevel=3,
+        raise ValueError(
+            f"Nothing in {model.name!r} shows which pixels it was trained on. Give its input scale "
+            f"(--input-scale): one of {', '.join(_scales_for(own_shape[-1]))}. `mcn evaluate` "
+            "finds it from labelled data."
         )
-        scale = RAW
     needs_mark = shape is not None and evident_scale(model) != RAW
     shape, channels = shape or own_shape, own_shape[-1]
     if scale not in _scales_for(channels):

@@ -10,11 +10,11 @@ import numpy as np
 from mcn_keras.data.dataset import noun_for
 from mcn_keras.data.load import DataSpec, load_dataset
 from mcn_keras.graph.counting import count_parameters
-from mcn_keras.graph.outputs import names_for
-from mcn_keras.inference import Evaluation, evaluate, source_for
+from mcn_keras.inference import Evaluation, evaluate
 from mcn_keras.models.files import ModelOrPath, load_model
 from mcn_keras.report import plots
 from mcn_keras.report.pages import render
+from mcn_keras.runs import folder_of, source_for
 from mcn_keras.tasks import SCORE_FORMATS, TASKS, describe_scores, spread_of
 
 MAX_TABLE_CLASSES, MAX_MISTAKES, MAX_PAIRS = 20, 24, 15
@@ -50,16 +50,13 @@ def write_report(
     if path.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"`path` must name an .html file. Received: {path}")
     source = source_for(model, data)
-    if source.scored_split == "train":
+    if source.scored_split == "train" and not folder_of(model):
         source = source_for(model, load_dataset(source, image_shape=model.inputs[0].shape[1:]))
     test = evaluate(model, source)
-    names = (
-        source.class_names if test.task == "regression" else names_for(model, source.class_names)
-    )
     page = render_report(
         f"{model.name} on {source.name}",
         test,
-        names,
+        test.class_names,
         history or getattr(getattr(model, "history", None), "history", {}),
         {"parameters": f"{count_parameters(model.weights):,}"},
         test.notes,

@@ -14,6 +14,7 @@ import numpy as np
 
 from mcn_keras.data.parallel import map_ahead
 from mcn_keras.layers.hardware import cpu_has_bfloat16
+from mcn_keras.startup import silenced
 
 INPUT_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 8)
 
@@ -196,7 +197,9 @@ def open_strategy(name: str = "auto") -> Strategy:
             raise ValueError(f"The {name} strategy needs TensorFlow or JAX, not {backend}.")
         return Strategy()
     try:
-        return _open(name)
+        # Where Keras was imported before us, this is when TensorFlow logs that it has no GPU.
+        with nullcontext() if cluster else silenced():
+            return _open(name)
     except RuntimeError as error:
         raise ValueError(
             f"The {name} strategy could not start. If a model was built or loaded first, call "

@@ -91,6 +91,8 @@ class Plan:
             f"({keras.backend.backend()}, {self.precision}).",
             *strategy.describe(),
         ]
+        if self.flip:
+            lines.append("Training images are mirrored half of the time (see --no-flip).")
         if self.hard_share < 1 and self.epochs > 1:
             lines.append(
                 f"After the first, each shows the hardest {self.hard_share:.0%} of the data."

@@ -15,6 +15,7 @@ from mcn_keras.data.batches import drawn_images
 from mcn_keras.data.load import DataSpec
 from mcn_keras.graph.frozen import is_trained
 from mcn_keras.graph.outputs import output_kind
+from mcn_keras.graph.pixel_range import pixel_range_of
 from mcn_keras.graph.trace import all_layers
 from mcn_keras.inference import inference_batch_size
 from mcn_keras.models.input_scale import RAW
@@ -80,6 +81,11 @@ def recipe(
     if not isinstance(model, keras.Model):
         raise ValueError(
             f"`model` must be a Keras model, as from `create_model`. Received: {model!r}"
+        )
+    if pixel_range_of(model):
+        raise ValueError(
+            f"The batches hold 0-255 pixels, but {model.name!r} takes {pixel_range_of(model)}. "
+            "Use `mcn.train`."
         )
     settings = Settings.parse({key: x for key, x in options.items() if not hasattr(Overrides, key)})
     unused = ["weights", "width", *STYLE, "head", "freeze_backbone", "fine_tune_epochs"]

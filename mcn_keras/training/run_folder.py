@@ -6,7 +6,7 @@ import platform
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -18,20 +18,20 @@ import keras
 import numpy as np
 import tomli_w
 
-from mcn_keras.data.batches import ordered_batches
 from mcn_keras.data.load import save_splits
 from mcn_keras.files import replacing
 from mcn_keras.inference import PathLike
 from mcn_keras.logger import Logger
+from mcn_keras.runs import CONFIG, MODEL, RECORD, checksum, inputs_checksum
 from mcn_keras.signals import signals
 from mcn_keras.training.checkpoints import CHECKPOINTS, HISTORY, LOGS, Journal
 from mcn_keras.training.devices import detect_device, open_strategy
-from mcn_keras.training.settings import CONFIG, RECORD, Settings, Values, stored_config
+from mcn_keras.training.settings import Settings, Values, stored_config
 from mcn_keras.training.setup import Job, Setup
 from mcn_keras.version import __version__
 
 FORMAT = 2
-MODEL, METRICS, SPLITS = "model.keras", "metrics.json", "splits.npz"
+METRICS, SPLITS = "metrics.json", "splits.npz"
 REPORT, SAVED_MODEL, LOCK = "report.html", "saved_model", ".lock"
 RUNS = Path("runs")
 # A run may go on with other devices, and with its files moved: fingerprints stand for those.
@@ -100,22 +100,21 @@ def _resumed(job: Job, folder: Path, stored: Values, is_named: bool) -> Job:
     # Format 1 does not say what was given, so only a folder that is named is taken at its word.
     was_given = record.get("given", ["data", "limit"] if is_named else stored)
     found = {k: x for k, x in stored.items() if k not in (RECORD, *OF_THE_DEVICE, *was_given)}
-    splits = folder / SPLITS if (folder / SPLITS).exists() else None
-    return replace(job, settings=Settings.parse(found | given), splits=splits)
+    return replace(job, settings=Settings.parse(found | given), splits=folder / SPLITS)
 
 
 def _describe(setup: Setup, given: Settings, facts: dict[str, str]) -> Values:
     backend, strategy = keras.backend.backend(), open_strategy(setup.settings.strategy)
     dataset, weights = setup.start.dataset, setup.start.weights
     fingerprints = {
-        "the class names": _checksum(
+        "the class names": checksum(
             [np.frombuffer(json.dumps(dataset.class_names).encode(), "uint8")]
         )
     }
     for name, split in (("training", dataset.train), ("validation", dataset.validation)):
-        fingerprints[f"the {name} images"] = _checksum(x for x, _ in ordered_batches(split, 256))
-        fingerprints[f"the {name} labels"] = _checksum([split.labels])
-    fingerprints["the starting model"] = "random" if weights is None else _checksum(weights)
+        fingerprints[f"the {name} images"] = inputs_checksum(split)
+        fingerprints[f"the {name} labels"] = checksum([split.labels])
+    fingerprints["the starting model"] = "random" if weights is None else checksum(weights)
     record = {
         "format": FORMAT,
         "command": setup.job.command,
@@ -135,13 +134,6 @@ def _describe(setup: Setup, given: Settings, facts: dict[str, str]) -> Values:
         },
     }
     return setup.settings.given() | {RECORD: record}
-
-
-def _checksum(arrays: Iterable[np.ndarray]) -> str:
-    checksum = 0
-    for array in arrays:
-        checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view("uint8").data, checksum)
-    return f"{checksum:08x}"
 
 
 def is_finished(folder: Path) -> bool:

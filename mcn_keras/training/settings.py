@@ -15,12 +15,12 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from mcn_keras.data.dataset import Dataset
+from mcn_keras.data.load import label_text
 from mcn_keras.models.style import BlockStyle
+from mcn_keras.runs import CONFIG, RECORD, config_of
 from mcn_keras.suggest import did_you_mean
 
 MAX_SEEDS = 100
-# The table of config.toml that describes a run, and sets nothing.
-RECORD, CONFIG = "record", "config.toml"
 STYLE = tuple(field.name for field in fields(BlockStyle))
 AUGMENTATION = ("shift", "cutout", "jitter", "flip")
 # The values that ask for nothing, and so are never refused.
@@ -53,7 +53,11 @@ class Settings:
 
     Attributes:
         model: A name from `list_models`, or a `.keras` file.
-        data: `digits`, a TFDS name, an `.npz` file or an image folder.
+        data: `digits`, a TFDS name, an image folder, a table, an archive or an `.npz` file.
+        label: A table's columns of labels; for nested class folders, `top` or `leaf`.
+        group: A table's column whose rows stay in one split, or `none`.
+        keep_splits: Whether given splits stay whole even where they repeat one another. Default:
+            for TFDS and arrays, and not for your own files.
         task: `classification`, `multilabel` or `regression`. Default: found from the labels.
         series: Whether an array with three axes holds series, and not grayscale images.
         head: Whether your own model gets an MCN head. Default: unless it has one, or is ours.
@@ -124,6 +128,9 @@ class Settings:
     series: bool | None = None
     head: bool | None = None
     keep_best: bool | None = None
+    label: Annotated[str, BeforeValidator(label_text)] | None = None
+    group: Annotated[str, BeforeValidator(label_text)] | None = None
+    keep_splits: bool | None = None
     steps_per_execution: Int | None = Field(default=None, ge=1, le=1000)
 
     @classmethod
@@ -249,13 +256,9 @@ def read_config(path: str | os.PathLike[str]) -> Values:
 
 def stored_config(folder: Path) -> Values | None:
     """The folder's `config.toml`, if a run wrote it."""
-    try:
-        config = tomllib.loads((folder / CONFIG).read_text(encoding="utf-8"))
-    except (OSError, ValueError):
+    if not (config := config_of(folder)):
         return None
-    if (version := config.get(RECORD, {}).get("format")) == 1:
-        config = _from_format_1(config)
-    return config if version else None
+    return _from_format_1(config) if config[RECORD]["format"] == 1 else config
 
 
 def _from_format_1(config: Values) -> Values:

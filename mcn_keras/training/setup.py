@@ -10,24 +10,35 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from mcn_keras.data import Dataset, load_dataset
-from mcn_keras.data.dataset import InputShape, Source
-from mcn_keras.data.load import DataSpec, load_saved_splits
+from mcn_keras.data import Dataset
+from mcn_keras.data.dataset import InputShape, Reading, Source
+from mcn_keras.data.format1 import format1_dataset
+from mcn_keras.data.load import DataSpec, load_saved_splits, split_source
+from mcn_keras.data.records import Record
 from mcn_keras.graph.copier import copy_model
 from mcn_keras.graph.frozen import freeze_backbone, has_frozen_backbone, is_trained, learning_layers
 from mcn_keras.graph.names import in_head
-from mcn_keras.graph.outputs import check_single_path, is_regression, names_for
+from mcn_keras.graph.outputs import check_single_path, class_names_of, is_regression
+from mcn_keras.graph.pixel_range import without_pixel_range
 from mcn_keras.graph.precision import float32_policy
 from mcn_keras.graph.trace import all_layers
-from mcn_keras.inference import PathLike, in_model_order, inference_batch_size, source_for
+from mcn_keras.inference import (
+    PathLike,
+    found_order,
+    found_scale,
+    has_unknown_order,
+    in_order_of,
+    output_names,
+)
 from mcn_keras.layers.block import MCNBlock
 from mcn_keras.models import endings, imagenet
 from mcn_keras.models.append import append_mcn
 from mcn_keras.models.files import HUB, ModelOrPath, load_model
-from mcn_keras.models.input_scale import evident_scale, guess_scale, taking_raw_pixels
+from mcn_keras.models.input_scale import evident_scale, taking_raw_pixels
 from mcn_keras.models.registry import REGISTRY, create_model, find_entry
 from mcn_keras.models.style import BlockStyle
 from mcn_keras.models.transfer import CIFAR10, Trained, copy_weights, means_imagenet, open_weights
+from mcn_keras.runs import folder_of, record_of, source_for
 from mcn_keras.tasks import TASKS
 from mcn_keras.training.devices import open_strategy
 from mcn_keras.training.plan import Plan, make_plan
@@ -49,13 +60,17 @@ ROWS_FOR_UNITS = 20_000
 
 @dataclass(frozen=True)
 class Job:
-    """What the user gave. A job that resumes has the `splits` of its folder, or its `dataset`."""
+    """What the user gave. `earlier` is the record of the run that its model or weights are from.
+
+    A job that resumes has the `splits` file of its folder, which format 1 lacks, or its `dataset`.
+    """
 
     command: str
     settings: Settings
     overrides: Overrides
     source: Source
     model: keras.Model | None
+    earlier: Record | None = None
     splits: Path | None = None
     dataset: Dataset | None = None
 
@@ -72,6 +87,8 @@ class Job:
             model if isinstance(model, keras.Model) else None,
             isinstance(data, str | os.PathLike | None),
         )
+        if isinstance(data, os.PathLike):  # Never a name, such as digits.
+            data = Path(data).expanduser().absolute()
         given = options | {
             "model": IN_MEMORY if own else model,
             "data": data if is_named else IN_MEMORY,
@@ -98,8 +115,17 @@ class Job:
                 ["weights", "width"], "for your own model, only for one from `mcn list`"
             )
         spec = settings.data if is_named or data is None else data
-        source = source_for(own, spec, settings.task, settings.series)
-        return cls(command, replace(settings, **paths), overrides, source, own)  # type: ignore[arg-type]
+        reading = Reading(settings.task, settings.series, settings.label, settings.group)
+        source = replace(source_for(own, spec, reading), judges_on_validation=command == "grow")
+        if settings.keep_splits is not None:
+            source = replace(source, keep_splits=settings.keep_splits)
+        earlier = record_of(folder_of(own or settings.weights), source)
+        own = own and without_pixel_range(own)
+        return cls(command, replace(settings, **paths), overrides, source, own, earlier)  # type: ignore[arg-type]
+
+    @property
+    def is_format_1(self) -> bool:
+        return bool(self.splits and not self.splits.exists())
 
     def input_shape(self) -> InputShape:
         """That of the user's own model."""
@@ -112,12 +138,14 @@ class Job:
 
     def load_data(self, shape: InputShape) -> Dataset:
         settings = self.settings
-        if self.dataset or self.splits:
+        if self.dataset or (self.splits and not self.is_format_1):
             return self.dataset or load_saved_splits(self.source, self.splits)  # type: ignore[arg-type]
         if settings.image_size and len(shape) == 3:
             shape = (settings.image_size, settings.image_size, shape[2])
-        options = {"limit": settings.limit, "validation_share": settings.validation_share}
-        return load_dataset(self.source, image_shape=shape, **options)  # type: ignore[arg-type]
+        options = self.source, shape, settings.limit, settings.validation_share
+        return (
+            format1_dataset(*options) if self.is_format_1 else split_source(*options, self.earlier)
+        )
 
 
 @dataclass(frozen=True)
@@ -176,7 +204,9 @@ def own_model(job: Job) -> Start:
         )
     if not dataset.has_images:
         network = model if is_trained(model) else endings.with_input_units(model)
-        return Start(dataset, network, found, notes, model.get_weights())
+        return Start(
+            _matched(dataset, network, job, notes), network, found, notes, model.get_weights()
+        )
     scale: str | None = job.settings.input_scale
     if not scale:
         scale, evidence = find_scale(model, dataset)
@@ -185,17 +215,33 @@ def own_model(job: Job) -> Start:
             f"Feeding {model.name} the input scale {scale}, since {evidence} (see --input-scale)."
         )
     network = taking_raw_pixels(model, scale, dataset.input_shape)
-    return Start(dataset, network, found, notes, model.get_weights())
+    return Start(_matched(dataset, network, job, notes), network, found, notes, model.get_weights())
+
+
+def _matched(dataset: Dataset, model: keras.Model, job: Job, notes: list[str]) -> Dataset:
+    """The data in the order of the model's outputs, if those are for the same classes."""
+    if job.is_format_1 or len(model.outputs[0].shape) != 2:
+        return dataset
+    if has_unknown_order(model, dataset) and not is_regression(model):
+        dataset = _reordered(dataset, output_names(model, dataset))
+        return _reordered(dataset, found_order(model, dataset.train, dataset.class_names, notes))
+    known = class_names_of(model) or ()
+    return _reordered(dataset, known) if set(known) == set(dataset.class_names) else dataset
+
+
+def _reordered(dataset: Dataset, order: tuple[str, ...]) -> Dataset:
+    splits = {name: in_order_of(order, split, dataset) for name, split in dataset.splits.items()}
+    return replace(dataset, **splits, class_names=order)  # type: ignore[arg-type]
 
 
 def find_scale(model: keras.Model, dataset: Dataset) -> tuple[str, str]:
     if not (evident_scale(model) or is_trained(model)):
         return "0-1", "it looks untrained"
-    sample = dataset.train.sample(2 * inference_batch_size(dataset.input_shape), 0)
-    knows = dataset.task == "classification" and endings.fits_task(
-        model, dataset.task, dataset.class_names
-    )
-    return guess_scale(model, sample.inputs(), sample.labels if knows else None)
+    knows = endings.fits_task(model, dataset.task, dataset.class_names)
+    train = dataset.train
+    if knows and has_unknown_order(model, dataset):
+        train = in_order_of(output_names(model, dataset), train, dataset)
+    return found_scale(model, train, dataset.task if knows else None)
 
 
 def _with_or_without_head(job: Job, start: Start) -> Start:
@@ -280,18 +326,15 @@ def learn_units(model: keras.Model, dataset: Dataset, of_inputs: bool = True) ->
 
 def relabelled(dataset: Dataset, job: Job) -> Dataset:
     """The data with its classes in the order of the model's outputs."""
-    model, filled = job.model, {name: split for name, split in dataset.splits.items() if len(split)}
-    splits = {
-        k: replace(x, labels=in_model_order(x.labels, job.source, model)) for k, x in filled.items()
-    }
-    names = (
-        dataset.class_names
-        if dataset.task == "regression"
-        else names_for(model, dataset.class_names)
+    model: keras.Model = job.model
+    # One with no names and as many outputs takes the data as it is ordered already.
+    order = (
+        dataset.class_names if has_unknown_order(model, dataset) else output_names(model, dataset)
     )
-    if not endings.fits_task(model, dataset.task, names):
+    dataset = _reordered(dataset, order)
+    if not endings.fits_task(model, dataset.task, order):
         raise _misfit(model, dataset)
-    return replace(dataset, **splits, class_names=names)  # type: ignore[arg-type]
+    return dataset
 
 
 def registered_model(job: Job) -> Start:

@@ -10,18 +10,22 @@ from typing import Any
 import keras
 
 from mcn_keras.data.dataset import Dataset
-from mcn_keras.data.load import DataSpec
+from mcn_keras.data.load import DataSpec, Label
+from mcn_keras.data.records import Record
 from mcn_keras.deploy.exporting import export, has_tensorflow
+from mcn_keras.files import replacing
 from mcn_keras.graph.counting import count_parameters
 from mcn_keras.graph.frozen import has_frozen_backbone, learning_layers
+from mcn_keras.graph.pixel_range import with_pixel_range
 from mcn_keras.graph.precision import float32_policy
-from mcn_keras.inference import PathLike, calibrate, score
+from mcn_keras.inference import PathLike, calibrate, describe_repeats, score
 from mcn_keras.logger import Logger
 from mcn_keras.models.append import grow
 from mcn_keras.models.endings import with_ending
 from mcn_keras.models.files import ModelOrPath, save_model
 from mcn_keras.models.style import MAX_BLOCKS
 from mcn_keras.report.run_report import render_report
+from mcn_keras.runs import TRAINED_ON
 from mcn_keras.signals import signals
 from mcn_keras.tasks import TASKS, describe_scores
 from mcn_keras.training import run_folder
@@ -59,6 +63,7 @@ def train(
     batch_size: int | None = None,
     learning_rate: float | None = None,
     task: str | None = None,
+    label: Label | None = None,
     head: bool | None = None,
     weights: PathLike | None = None,
     freeze_backbone: bool | None = None,
@@ -88,6 +93,7 @@ def train(
         batch_size: The inputs in a step, over all devices.
         learning_rate: The rate that the schedule starts from.
         task: `"classification"`, `"multilabel"` or `"regression"`.
+        label: A table's column or columns of labels; for nested class folders, `"leaf"`.
         head: Whether your own model gets an MCN head. Default: unless it has one, or is ours.
         weights: A `.keras` file or run folder to start from, or `"imagenet"` or `"cifar10"`.
         freeze_backbone: Whether to train only the head.
@@ -310,6 +316,7 @@ def _finish(
         score(network, dataset.test, dataset.task),
         _validation_scores(network, dataset),
     )
+    unrepeated = test.scores_without(dataset.repeated)
     own = own_metrics(network, dataset, setup.plan, setup.job.overrides)
     last = {
         k: history[k][kept_epochs - 1] if kept_epochs else None
@@ -318,6 +325,8 @@ def _finish(
     metrics = {
         **{f"test_{key}": value for key, value in (own | test.scores).items()},
         "test_loss": test.loss,
+        **{f"test_{key}_without_repeats": value for key, value in unrepeated.items()},
+        "repeated_test_images": int(dataset.repeated.sum()),
         **{f"validation_{key}": validation.get(key) for key in test.scores},
         **{f"train_{key}": value for key, value in last.items()},
         "train_seconds": round(seconds, 2),
@@ -329,12 +338,29 @@ def _finish(
     }
     scores = ", ".join(map(" ".join, describe_scores(test.scores).items()))
     say(f"Test {scores} on {len(test.labels):,} {dataset.noun}, after {seconds:.0f} s.")
+    notes = [describe_repeats(dataset.repeated, unrepeated)] if unrepeated else []
+    if len(dataset.repeated) and dataset.repeated.all():
+        notes = [
+            f"All of these {dataset.noun} repeat training inputs, so that is no held-out score."
+        ]
+    say(*notes)
+    network = with_pixel_range(network, dataset.pixel_range)
+    network.run_folder = str(folder.absolute())
     if journal.writes:
+        with replacing(folder / TRAINED_ON) as file:
+            Record.of(dataset).after(setup.job.earlier).save(file)
         model_path, title = folder / run_folder.MODEL, f"{network.name} on {dataset.name}"
         save_model(network, model_path)
         run_folder.write_metrics(folder, metrics)
         figures = {"parameters": f"{metrics['parameters']:,}", "training time": f"{seconds:.0f} s"}
-        facts = dataset.class_names, history, figures, dataset.notes, setup.settings.given(), growth
+        facts = (
+            dataset.class_names,
+            history,
+            figures,
+            [*dataset.notes, *notes],
+            setup.settings.given(),
+            growth,
+        )
         (folder / run_folder.REPORT).write_bytes(render_report(title, test, *facts))
         say(f"Model:      {model_path}")
         if saved_model:
