@@ -150,7 +150,9 @@ class Classification(Task):
         counts = np.histogram2d(labels, predicted, [edges, edges])[0]
         shares = 100 * counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
         extent = (edges[0], edges[-1], edges[-1], edges[0])
-        picture = panel.imshow(shares, "Blues", PowerNorm(0.5, 0, 100), extent=extent)
+        picture = panel.imshow(
+            shares, "Blues", PowerNorm(0.5, 0, 100), aspect="auto", extent=extent
+        )
         panel.figure.colorbar(picture, label="% of the true class")
         panel.set(xlabel="predicted class", ylabel="true class")
         panel.grid(False)

@@ -86,6 +86,13 @@ def test_kaggles_layout():
     assert "test.csv has no labels" in data.notes[0]
 
 
+def test_a_table_that_is_named_for_a_split_finds_that_splits_images_and_can_be_trained_on():
+    Path("images").rename("test")
+    save_image(Path("train/0001.png"), scene(99, 8))
+    data = mcn.load_dataset(table(CLEAN.replace("images/", ""), "blood_test.csv"))
+    assert {Path(x).parent.name for x in data.train.marks.files} == {"test"}
+
+
 def test_lists_for_each_split_with_two_columns_of_labels():
     for name, rows in (("train", ROWS[:18]), ("val", ROWS[18:21]), ("test", ROWS[21:])):
         table(
