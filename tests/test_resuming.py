@@ -13,7 +13,7 @@ import pytest
 from helpers import normal, small_arrays
 
 import mcn_keras as mcn
-from mcn_keras.data import load
+from mcn_keras.data import splitting
 from mcn_keras.signals import signals
 from mcn_keras.training import callbacks, checkpoints, plan, trainer
 from mcn_keras.training.devices import Device
@@ -142,7 +142,7 @@ def test_a_resumed_run_keeps_what_was_found_and_its_rows(tmp_path, signal_at, mo
     other = "float32" if expected.settings.precision != "float32" else "mixed_float16"
     monkeypatch.setattr(plan, "detect_device", lambda: Device("gpu", "another", other, False))
     monkeypatch.setattr(plan, "PACE_OTHERWISE", plan.Pace(20, rate_scale=0.1, jitter=0.5))
-    monkeypatch.setattr(load, "SPLIT_SEED", 1)
+    monkeypatch.setattr(splitting, "STIR", np.uint64(3))
     resumed = train(None)
     assert resumed.settings == expected.settings and resumed.folder.name == "mcn6-arrays"
     np.testing.assert_equal(resumed.dataset.validation.rows, expected.dataset.validation.rows)

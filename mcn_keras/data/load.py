@@ -251,7 +251,7 @@ def split_source(
 def save_splits(dataset: Dataset, file: IO[bytes]) -> None:
     rows = {f"{name}.{split.origin}": split.rows for name, split in dataset.splits.items()}
     rows |= {"input_shape": np.array(dataset.input_shape), "repeated": dataset.repeated}
-    np.savez_compressed(file, allow_pickle=False, notes=np.array(dataset.notes, str), **rows)
+    np.savez_compressed(file, notes=np.array(dataset.notes, str), **rows)  # type: ignore[arg-type]
 
 
 def load_saved_splits(source: Source, path: Path) -> Dataset:

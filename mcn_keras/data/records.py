@@ -53,7 +53,7 @@ class Record:
         )
 
     def save(self, file: IO[bytes]) -> None:
-        np.savez(file, allow_pickle=False, **vars(self))
+        np.savez(file, **vars(self))
 
     @classmethod
     def load(cls, path: Path) -> "Record":

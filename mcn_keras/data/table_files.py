@@ -86,7 +86,7 @@ def _listed_files(path: Path) -> pd.DataFrame:
         last = next((n for n, word in enumerate(words) if has_image_suffix(word)), 0)
         is_first = last < len(words) - 1  # Otherwise the label comes before the file.
         rows.append([" ".join(words[: last + 1]), *words[last + 1 :]] if is_first else words)
-    return pd.DataFrame(rows, dtype=str)
+    return pd.DataFrame(itertools.zip_longest(*rows, fillvalue=""), dtype=str).T
 
 
 def _with_decimal_points(column: pd.Series) -> pd.Series:
