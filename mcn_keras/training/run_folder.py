@@ -71,7 +71,7 @@ def find_work(
                 work = prepared(
                     _resumed(job, old, stored, is_named=bool(folder)), job.settings, old
                 )
-                _check_same(old, stored, work.config)
+                _check_same(old, stored, work)
                 if folder or _is_free(old):
                     break
             except (FileExistsError, ValueError) as error:
@@ -177,8 +177,13 @@ def checkpoint_files(folder: Path) -> list[Path]:
     return sorted((folder / CHECKPOINTS).glob("[!.]*"))
 
 
-def _check_same(folder: Path, stored: Values, config: Values) -> None:
-    old, new = _identity(stored), _identity(config)
+def _check_same(folder: Path, stored: Values, work: Work) -> None:
+    old, new = _identity(stored), _identity(config := work.config)
+    dataset = work.setup.start.dataset
+    for name, split in (("training", dataset.train), ("validation", dataset.validation)):
+        # Format 1's growth held its labels in 64 bits where it had matched them by name.
+        if old.get(key := f"the {name} labels") == checksum([split.labels.astype("int64")]):
+            old[key] = new[key]
     # A setting that was found only now is one that the folder's version did not have.
     known = {*old, *config[RECORD]["given"], *config[RECORD]["fingerprints"]}
     _refuse_changes(folder, stored, differences(old, {k: x for k, x in new.items() if k in known}))
@@ -228,7 +233,7 @@ def lock(work: Work, default_name: str, say: Logger) -> Iterator[Path]:
     with _lock(folder):
         check_available(folder)  # Another process may have used it since `find_work`.
         if (stored := stored_config(folder)) and checkpoint_files(folder):
-            _check_same(folder, stored, work.config)
+            _check_same(folder, stored, work)
         with replacing(folder / CONFIG) as file:
             tomli_w.dump(work.config, file)
         with replacing(folder / SPLITS) as file:
